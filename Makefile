@@ -191,7 +191,7 @@ PYTHON = $(shell find . -path ./build -prune -o -path ./target -prune -o -name '
 lint-python: $(VENV)/ready
 	$(if $(PYTHON),$(VENV)/bin/ruff check --no-cache $(PYTHON))
 	$(if $(PYTHON),$(VENV)/bin/ruff format --no-cache --check $(PYTHON))
-	$(if $(filter-out ./tests/%,$(PYTHON)),$(VENV)/bin/mypy --strict --ignore-missing-imports \
+	$(if $(filter-out ./tests/%,$(PYTHON)),$(VENV)/bin/mypy --strict --ignore-missing-imports --no-namespace-packages \
 	    --cache-dir build/mypy $(filter-out ./tests/%,$(PYTHON)))
 
 build/toolkits/ready: tests/toolkits.sh | $(VENV)/ready

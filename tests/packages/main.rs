@@ -131,6 +131,18 @@ fn the_wheel_gives_a_python_program_its_nccl() {
 }
 
 #[test]
+#[ignore = "needs PyTorch"]
+fn the_pytorch_workloads_can_be_rehearsed_on_an_installed_tree() {
+    let user = User::new();
+    tree::make(&["install", &format!("PREFIX={}", user.path("tree").display())]);
+    let table = user.run(
+        "\"$SOURCE/build/torch/bin/python\" \"$SOURCE/benches/torch/workloads.py\" tree/lib/libnccl.so.2 --tree tree \\
+             --rehearse --ranks 2 --batches 2 --turns 1 --patience 900",
+    );
+    assert_eq!(table.matches("| agree |").count(), 2, "{table}");
+}
+
+#[test]
 #[ignore = "needs CMake and pkg-config"]
 fn cmake_and_pkg_config_find_a_tree_that_has_moved() {
     let user = User::new();
