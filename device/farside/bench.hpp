@@ -1,4 +1,4 @@
-// The kernels with which `farside bench` fills and checks buffers, and measures the floor.
+// The kernels with which `farside bench` fills and checks buffers, keeps the GPU busy, and measures the floor.
 #pragma once
 #include "platform.hpp"
 #include "shared/bench.hpp"
@@ -7,27 +7,43 @@ namespace farside {
 FARSIDE_DEVICE u64 grid_index() { return u64(block_index()) * block_threads() + thread_index(); }
 FARSIDE_DEVICE u64 grid_threads() { return u64(block_count()) * block_threads(); }
 
-// Writes or compares in units of Word, and returns how many of this thread's bytes differ.
-template <class Word>
-FARSIDE_DEVICE u64 repeat(const Repeat& job) {
-  Word* words = reinterpret_cast<Word*>(job.at);
-  const Word* pattern = reinterpret_cast<const Word*>(job.pattern);
-  const u32 period = job.period / sizeof(Word), step = grid_threads() % period;
-  u32 place = (job.start / sizeof(Word) + grid_index()) % period;
+// Writes or compares the bytes from `first` to `end` one by one, and returns how many of this thread's differ.
+FARSIDE_DEVICE u64 repeat_bytes(const Repeat& job, u64 first, u64 end) {
   u64 differences = 0;
-  for (u64 i = grid_index(); i < job.bytes / sizeof(Word); i += grid_threads()) {
-    const Word wanted = pattern[place];
+  for (u64 i = first + grid_index(); i < end; i += grid_threads()) {
+    u8& found = reinterpret_cast<u8*>(job.at)[i];
+    const u8 wanted = reinterpret_cast<const u8*>(job.pattern)[(job.start + i) % job.period];
+    if (job.differences) differences += found != wanted;
+    else found = wanted;
+  }
+  return differences;
+}
+
+// The same for `count` whole vectors from byte `first` on, wherever they fall in the pattern.
+FARSIDE_DEVICE u64 repeat_vectors(const Repeat& job, u64 first, u64 count) {
+  Vec* vectors = reinterpret_cast<Vec*>(job.at + first);
+  const u32* pattern = reinterpret_cast<const u32*>(job.pattern);
+  const u32 period = job.period / 4, step = 4 * grid_threads() % period, shift = (job.start + first) % 4 * 8;
+  u32 place = ((job.start + first) / 4 + 4 * grid_index()) % period;
+  u64 differences = 0;
+  for (u64 i = grid_index(); i < count; i += grid_threads()) {
+    Vec wanted;
+    u64 pair = u64(pattern[place]) << 32;
+    FARSIDE_UNROLL
+    for (u32 part = 0; part < 4; part++) {
+      const u32 next = place + part + 1;
+      pair = u64(pattern[next < period ? next : next - period]) << 32 | pair >> 32;
+      wanted.word[part] = u32(pair >> shift);
+    }
     place += place + step < period ? step : step - period;
     if (!job.differences) {
-      words[i] = wanted;
-    } else if constexpr (sizeof(Word) == 1) {
-      differences += words[i] != wanted;
-    } else {
-      const Word found = words[i];
-      FARSIDE_UNROLL
-      for (u32 part = 0; part < 4; part++) {
-        for (u32 bits = found.word[part] ^ wanted.word[part]; bits; bits >>= 8) differences += (bits & 0xff) != 0;
-      }
+      vectors[i] = wanted;
+      continue;
+    }
+    const Vec found = vectors[i];
+    FARSIDE_UNROLL
+    for (u32 part = 0; part < 4; part++) {
+      for (u32 bits = found.word[part] ^ wanted.word[part]; bits; bits >>= 8) differences += (bits & 0xff) != 0;
     }
   }
   return differences;
@@ -36,8 +52,22 @@ FARSIDE_DEVICE u64 repeat(const Repeat& job) {
 
 FARSIDE_KERNEL(256) farside_bench_repeat(FARSIDE_ARGUMENT farside::Repeat job) {
   using namespace farside;
-  const u64 differences = (job.at | job.bytes | job.start) % sizeof(Vec) ? repeat<u8>(job) : repeat<Vec>(job);
+  const u64 gap = (0 - job.at) % sizeof(Vec), head = gap < job.bytes ? gap : job.bytes;
+  const u64 count = (job.bytes - head) / sizeof(Vec);
+  const u64 differences = repeat_bytes(job, 0, head) + repeat_vectors(job, head, count) +
+                          repeat_bytes(job, head + count * sizeof(Vec), job.bytes);
   if (differences) atomic_add(reinterpret_cast<u64*>(job.differences), differences);
+}
+
+// Squares a matrix in the plainest way: work that wants every multiprocessor while a collective runs.
+FARSIDE_KERNEL(256) farside_bench_product(FARSIDE_ARGUMENT farside::Product job) {
+  using namespace farside;
+  float* matrix = reinterpret_cast<float*>(job.matrices);
+  if (grid_index() >= job.side * job.side) return;
+  const u32 side = job.side, row = grid_index() / side, column = grid_index() % side;
+  float sum = 0;
+  for (u32 k = 0; k < side; k++) sum += matrix[row * side + k] * matrix[k * side + column];
+  matrix[side * side + grid_index()] = sum;
 }
 
 // Sends every rank a flag, reads and writes its own buffers once, and waits for every rank's flag.

@@ -21,8 +21,14 @@ pub const TYPES: [(&str, DataType); 12] = {
     ]
 };
 
-pub const OPS: [(&str, Op); 5] =
-    [("sum", Op::Sum), ("prod", Op::Prod), ("max", Op::Max), ("min", Op::Min), ("avg", Op::Avg)];
+pub const OPS: [(&str, Op); 6] = [
+    ("sum", Op::Sum),
+    ("prod", Op::Prod),
+    ("max", Op::Max),
+    ("min", Op::Min),
+    ("avg", Op::Avg),
+    ("premulsum", Op::PreMulSum),
+];
 
 /// Turns what a setting's parser wants into advice.
 pub fn wanting<T>(parsed: Result<T, String>) -> Result<T, String> {

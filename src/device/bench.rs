@@ -18,6 +18,14 @@ mirror! { "bench";
             differences: u64,
         }
 
+        /// The product of a square matrix of floats with itself.
+        Product {
+            /// The address of the matrix, which the result follows.
+            matrices: u64,
+            /// How many rows it has.
+            side: u64,
+        }
+
         /// The least that a collective does.
         Floor {
             /// The address of what is read.

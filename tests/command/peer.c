@@ -41,10 +41,12 @@ int ncclAllReduce(const float *input, float *output, size_t count, int type, int
   if (getenv("PEER_FAULT") && !strcmp(getenv("PEER_FAULT"), "idle")) return 0;
   float before = output[count - 1];
   while (faulty("hang")) pause();
+  if (faulty("exit") && count == 256) _exit(1);
   int result = ((Call *)real("ncclAllReduce"))((Word)input, (Word)output, count, type, op, comm, stream, 0);
   if (first == 0) first = output[0];
   if (faulty("stale")) output[0] = first;
   if (faulty("short")) output[count - 1] = before;
+  if (faulty("early")) output[-1] = 0;
   if (faulty("long")) output[count] = 0;
   return result;
 }

@@ -12,6 +12,11 @@ struct alignas(8) Repeat {
   u64 differences;
 };
 static_assert(sizeof(Repeat) == 40, "as in Rust");
+struct alignas(8) Product {
+  u64 matrices;
+  u64 side;
+};
+static_assert(sizeof(Product) == 16, "as in Rust");
 struct alignas(8) Floor {
   u64 input;
   u64 reads;

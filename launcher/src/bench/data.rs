@@ -65,6 +65,16 @@ pub fn patterns(datatype: DataType, op: Option<Op>, ranks: usize) -> Vec<u8> {
     patterns
 }
 
+/// What PreMulSum multiplies the input of `rank` by.
+fn factor(rank: usize) -> f64 {
+    [2.0, 1.0][rank % 2]
+}
+
+/// The factor of `rank`, as an element at the start of the bytes.
+pub fn scalar(rank: Rank, datatype: DataType) -> [u8; 8] {
+    encode(factor(rank.index()), datatype).to_le_bytes()
+}
+
 /// Draws each rank's value of one element, so that every partial result is exact, and reduces them.
 fn element(random: &mut fastrand::Rng, datatype: DataType, op: Op, ranks: usize) -> (Vec<u32>, f64) {
     // Every whole number up to this one is exact in the type.
@@ -73,6 +83,7 @@ fn element(random: &mut fastrand::Rng, datatype: DataType, op: Op, ranks: usize)
         None if datatype.bytes() == 1 => 127,
         None => 1 << 20,
     };
+    let limit = if op == Op::PreMulSum { limit / 2 } else { limit };
     let is_float = float_format(datatype).is_some();
     let mut values = vec![u32::from(op == Op::Prod); ranks];
     match op {
@@ -89,7 +100,8 @@ fn element(random: &mut fastrand::Rng, datatype: DataType, op: Op, ranks: usize)
         Op::Min => each.fold(f64::MAX, f64::min),
         Op::Prod => each.product(),
         Op::Avg => each.sum::<f64>() / ranks as f64,
-        _ => each.sum(),
+        Op::PreMulSum => each.enumerate().map(|(rank, value)| factor(rank) * value).sum(),
+        Op::Sum => each.sum(),
     };
     (values, result)
 }

@@ -8,16 +8,15 @@ use farside::memory::{Place, Region};
 use farside::world::{Health, Segment, Team};
 use farside::{Error, Rank, Result};
 
-use super::case::Case;
 use super::gpu::Kernel;
-use super::measure::Bench;
+use super::measure::Trial;
 
 const WORD: usize = size_of::<u64>();
 
 pub struct Floor {
     kernel: Kernel,
     words: Segment,
-    team: Team,
+    _team: Team,
 }
 
 impl Floor {
@@ -32,17 +31,22 @@ impl Floor {
         let flags =
             flags.ok_or_else(|| Error::Usage("the GPUs cannot map each other's memory: drop --floor".into()))?;
         gpu.write(words.local().address() + ranks.len() * WORD, flags.as_flattened())?;
-        Ok(Self { kernel, words, team })
+        Ok(Self { kernel, words, _team: team })
     }
 
-    /// Issues the kernel in place of the case's call, on the bench's buffers.
-    pub fn issuer<'a>(&'a self, case: &Case, bench: &dyn Bench) -> impl Fn() -> Result<()> + use<'a> {
-        let ([input, output], stream) = (bench.buffers().map(|address| address as u64), bench.stream());
-        let sizes = [case.input_bytes(self.team.rank()), case.output_bytes(self.team.rank())];
-        let [reads, writes] = sizes.map(|bytes| bytes.div_ceil(16) as u64);
-        let job =
-            Job { input, reads, output, writes, words: self.words.local().address() as u64, ranks: case.ranks as u64 };
-        // SAFETY: the guard leaves room to round up to 16 bytes, and the words are as the kernel expects.
-        move || unsafe { self.kernel.launch(&job, reads.max(writes).max(job.ranks) as usize, stream) }
+    /// Times the kernel in place of the trial's calls. One launch stands for all that are made at once.
+    pub fn time(&self, trial: &Trial) -> Result<Vec<f64>> {
+        let (case, rank) = (&trial.case, trial.rank);
+        let sizes = [case.input_bytes(rank), case.output_bytes(rank)];
+        let [reads, writes] = sizes.map(|bytes| (case.parts() * bytes).div_ceil(16) as u64);
+        let (words, ranks) = (self.words.local().address() as u64, case.ranks as u64);
+        let slots = case.slots(rank, |_| trial.bench.buffers());
+        trial.time(&|turn| {
+            let slot = slots[turn * case.parts()];
+            let [input, output] = [slot.input, slot.output].map(|address| address as u64 & !15);
+            let job = Job { input, reads, output, writes, words, ranks };
+            // SAFETY: the guards leave room to round to 16 bytes, and the words are as the kernel expects.
+            unsafe { self.kernel.launch(&job, reads.max(writes).max(ranks) as usize, trial.bench.stream(0)) }
+        })
     }
 }

@@ -7,19 +7,28 @@ use farside::gpu::Stream;
 use farside::memory::{Place, Region};
 use farside::{Error, Result};
 
+use super::case::Needs;
 use super::data::{PERIOD, Piece};
-use super::measure::{Bench, Work};
+use super::measure::{Bench, EVICTION, Work};
+
+/// A line of the cache.
+#[derive(Clone, Default)]
+#[repr(align(64))]
+struct Line(Cell<u8>);
 
 pub struct HostBench {
     buffers: [Region; 2],
     patterns: Vec<u8>,
     differences: Cell<u64>,
+    /// Written to push all else out of the caches.
+    scratch: Vec<Line>,
 }
 
 impl HostBench {
-    pub fn new(bytes: usize) -> Result<Self> {
-        let buffers = [Region::new(&Place::Host, bytes)?, Region::new(&Place::Host, bytes)?];
-        Ok(Self { buffers, patterns: Vec::new(), differences: Cell::new(0) })
+    pub fn new(needs: &Needs) -> Result<Self> {
+        let buffers = [Region::new(&Place::Host, needs.room)?, Region::new(&Place::Host, needs.room)?];
+        let scratch = vec![Line::default(); if needs.evicts { EVICTION / size_of::<Line>() } else { 0 }];
+        Ok(Self { buffers, patterns: Vec::new(), differences: Cell::new(0), scratch })
     }
 
     /// Calls `visit` on each period of the piece, with what belongs there.
@@ -37,16 +46,29 @@ impl HostBench {
 }
 
 impl Bench for HostBench {
-    fn stream(&self) -> Stream {
-        Stream(std::ptr::null_mut())
+    fn stream(&self, _: usize) -> Stream {
+        Stream::NULL
+    }
+
+    fn side_by_side(&self, _: usize, work: &dyn Fn() -> Result<()>) -> Result<()> {
+        work()
+    }
+
+    unsafe fn multiply(&self, _: usize, _: usize) -> Result<()> {
+        Err(Error::Usage("the matrix product needs a GPU: drop --beside".into()))
+    }
+
+    fn evict(&self) -> Result<()> {
+        std::hint::black_box(&self.scratch).iter().for_each(|line| line.0.set(1));
+        Ok(())
     }
 
     fn buffers(&self) -> [usize; 2] {
         self.buffers.each_ref().map(Region::address)
     }
 
-    fn set_patterns(&mut self, patterns: Vec<u8>) -> Result<()> {
-        self.patterns = patterns;
+    fn set_patterns(&mut self, patterns: &[u8]) -> Result<()> {
+        patterns.clone_into(&mut self.patterns);
         Ok(())
     }
 
@@ -73,8 +95,8 @@ impl Bench for HostBench {
         Err(Error::Usage("graphs need a GPU: pass --modes plain".into()))
     }
 
-    fn time(&self, work: &Work, times: usize) -> Result<Vec<f64>> {
-        work()?;
+    fn time(&self, warm_up: &Work, work: &Work, times: usize) -> Result<Vec<f64>> {
+        warm_up()?;
         let time = |_| {
             let start = Instant::now();
             work().map(|()| start.elapsed().as_secs_f64())

@@ -1,13 +1,17 @@
 //! Any library with NCCL's ABI, opened by path so that several can share a process.
 
+use std::cell::{Cell, OnceCell};
 use std::ffi::{CStr, c_char, c_int};
 use std::path::Path;
 
+use farside::device::element::{DataType, Op};
 use farside::gpu::Stream;
 use farside::world::Team;
 use farside::{Error, Rank, Result};
 
-use super::case::{Case, Collective, ROOT};
+use super::case::{Case, Collective, ROOT, Slot};
+use super::data::scalar;
+use crate::words::TYPES;
 
 /// A buffer, a stream or a handle.
 type Address = usize;
@@ -18,6 +22,9 @@ struct UniqueId([u8; 128]);
 
 /// `NCCL_WIN_COLL_SYMMETRIC`.
 const SYMMETRIC: c_int = 1;
+
+/// `ncclScalarHostImmediate`.
+const IMMEDIATE: c_int = 1;
 
 macro_rules! functions {
     ($($name:ident($($type:ty),*) -> $result:ty;)*) => {
@@ -41,6 +48,8 @@ functions! {
     ncclGetLastError(Address) -> *const c_char;
     ncclGetUniqueId(&mut UniqueId) -> c_int;
     ncclCommInitRank(&mut Address, c_int, UniqueId, Rank) -> c_int;
+    ncclCommSplit(Address, c_int, c_int, &mut Address, Address) -> c_int;
+    ncclRedOpCreatePreMulSum(&mut c_int, &[u8; 8], c_int, c_int, Address) -> c_int;
     ncclCommGetAsyncError(Address, &mut c_int) -> c_int;
     ncclCommDestroy(Address) -> c_int;
     ncclMemAlloc(&mut Address, usize) -> c_int;
@@ -104,7 +113,16 @@ impl Library {
         let mut handle = 0;
         // SAFETY: it only writes `handle`.
         unsafe { call!(self, ncclCommInitRank(&mut handle, team.size() as c_int, id, team.rank())) }?;
-        Ok(Communicator { library: self, handle, rank: team.rank() })
+        Ok(Communicator::new(self, handle, team.rank()))
+    }
+
+    /// Makes one group of the calls of `work`. It ends the group also if they fail.
+    pub fn group(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: these take nothing.
+        unsafe {
+            call!(self, ncclGroupStart())?;
+            work().and(call!(self, ncclGroupEnd()))
+        }
     }
 
     fn check(&self, function: &str, code: Option<c_int>) -> Result<()> {
@@ -126,63 +144,104 @@ impl Library {
 pub struct Communicator<'a> {
     library: &'a Library,
     handle: Address,
-    rank: Rank,
+    pub rank: Rank,
+    /// Its input and output in symmetric windows, or why there are none, once they have been asked for.
+    windows: OnceCell<Result<[Address; 2], String>>,
+    /// Its PreMulSum for each type that has needed one.
+    scalings: [Cell<Option<c_int>>; TYPES.len()],
 }
 
-impl Communicator<'_> {
-    /// A buffer in a symmetric window, which lasts as long as the process. Collective.
-    pub fn window(&self, bytes: usize) -> Result<Address> {
-        let (mut buffer, mut window) = (0, 0);
-        // SAFETY: the handle is live, and the window is the buffer that was just allocated.
-        unsafe {
-            call!(self.library, ncclMemAlloc(&mut buffer, bytes))?;
-            call!(self.library, ncclCommWindowRegister(self.handle, buffer, bytes, &mut window, SYMMETRIC))?;
-        }
-        Ok(buffer)
+impl<'a> Communicator<'a> {
+    fn new(library: &'a Library, handle: Address, rank: Rank) -> Self {
+        Self { library, handle, rank, windows: OnceCell::new(), scalings: Default::default() }
     }
 
-    /// Issues one call.
+    /// Splits the even ranks from the odd. Collective.
+    pub fn split(&self) -> Result<Self> {
+        let (mut handle, rank) = (0, self.rank.0);
+        // SAFETY: the handle is live, and without a configuration the new one is all that is written.
+        unsafe { call!(self.library, ncclCommSplit(self.handle, rank as c_int % 2, rank as c_int, &mut handle, 0)) }?;
+        Ok(Self::new(self.library, handle, Rank(rank / 2)))
+    }
+
+    /// Two buffers in symmetric windows, which last as long as the process. The first call, which is
+    /// collective, fixes their size.
+    pub fn windows(&self, bytes: usize) -> Result<[Address; 2]> {
+        let window = || {
+            let (mut buffer, mut window) = (0, 0);
+            // SAFETY: the handle is live, and the window is the buffer that was just allocated.
+            let made = unsafe {
+                call!(self.library, ncclMemAlloc(&mut buffer, bytes)).and_then(|()| {
+                    call!(self.library, ncclCommWindowRegister(self.handle, buffer, bytes, &mut window, SYMMETRIC))
+                })
+            };
+            made.map(|()| buffer).map_err(|error| error.to_string())
+        };
+        self.windows.get_or_init(|| Ok([window()?, window()?])).clone().map_err(Error::Remote)
+    }
+
+    fn scaling(&self, datatype: DataType) -> Result<c_int> {
+        let (known, factor) = (&self.scalings[datatype as usize], scalar(self.rank, datatype));
+        let mut op = known.get().unwrap_or(0);
+        if known.get().is_none() {
+            // SAFETY: the handle is live, and the factor is copied at once.
+            unsafe {
+                call!(
+                    self.library,
+                    ncclRedOpCreatePreMulSum(&mut op, &factor, datatype as c_int, IMMEDIATE, self.handle)
+                )
+            }?;
+            known.set(Some(op));
+        }
+        Ok(op)
+    }
+
+    /// Returns what issues one of the case's calls.
     ///
     /// # Safety
-    /// Both buffers hold `case.bytes()` and stay valid until `stream` has passed the call.
-    pub unsafe fn issue(&self, case: &Case, [input, output]: [Address; 2], stream: Stream) -> Result<()> {
+    /// That is only given slots of the case, which stay valid until the stream has passed the call.
+    pub unsafe fn issuer(&self, case: &Case) -> Result<impl Fn(Slot, Stream) -> Result<()> + use<'a>> {
         use Collective::*;
-        let stream = stream.0 as Address;
-        let (library, comm, has) = (self.library, self.handle, &self.library.functions);
-        let (block, datatype, op) = (case.block_bytes(), case.datatype as c_int, case.op.map_or(0, |op| op as c_int));
-        let count = block / case.datatype.bytes();
+        let (library, comm, has, collective) = (self.library, self.handle, &self.library.functions, case.collective);
+        let (datatype, unit) = (case.datatype as c_int, case.datatype.bytes());
+        let count = case.block_bytes() / unit;
+        let op = match case.op {
+            Some(Op::PreMulSum) => self.scaling(case.datatype)?,
+            op => op.map_or(0, |op| op as c_int),
+        };
+        let [sends, receives] = case.messages(self.rank).unwrap_or_default();
         // SAFETY: the handle is live, and the caller vouches for the buffers and the stream.
-        unsafe {
-            // Sends consecutive blocks to the ranks in `to`, and receives likewise. Older libraries
-            // lack the three calls that this stands in for.
-            let exchange = |to: std::ops::Range<u32>, from: std::ops::Range<u32>| {
-                call!(library, ncclGroupStart())?;
-                for (i, peer) in to.map(Rank).enumerate() {
-                    call!(library, ncclSend(input + i * block, count, datatype, peer, comm, stream))?;
+        Ok(move |Slot { input, output, .. }, stream: Stream| unsafe {
+            let stream = stream.0 as Address;
+            match collective {
+                AllReduce | StartUp | Split => {
+                    call!(library, ncclAllReduce(input, output, count, datatype, op, comm, stream))
                 }
-                for (i, peer) in from.map(Rank).enumerate() {
-                    call!(library, ncclRecv(output + i * block, count, datatype, peer, comm, stream))?;
-                }
-                call!(library, ncclGroupEnd())
-            };
-            let (all, only) = (0..case.ranks as u32, |rank: Rank| rank.0..rank.0 + 1);
-            let all_at_root = if self.rank == ROOT { all.clone() } else { 0..0 };
-            let (before, after) = case.neighbours(self.rank);
-            match case.collective {
-                SendRecv => exchange(only(after), only(before)),
-                AllToAll if has.ncclAlltoAll.is_none() => exchange(all.clone(), all),
-                Gather if has.ncclGather.is_none() => exchange(only(ROOT), all_at_root),
-                Scatter if has.ncclScatter.is_none() => exchange(all_at_root, only(ROOT)),
-                AllReduce => call!(library, ncclAllReduce(input, output, count, datatype, op, comm, stream)),
                 ReduceScatter => call!(library, ncclReduceScatter(input, output, count, datatype, op, comm, stream)),
                 Reduce => call!(library, ncclReduce(input, output, count, datatype, op, ROOT, comm, stream)),
                 AllGather => call!(library, ncclAllGather(input, output, count, datatype, comm, stream)),
-                AllToAll => call!(library, ncclAlltoAll(input, output, count, datatype, comm, stream)),
                 Broadcast => call!(library, ncclBroadcast(input, output, count, datatype, ROOT, comm, stream)),
-                Gather => call!(library, ncclGather(input, output, count, datatype, ROOT, comm, stream)),
-                Scatter => call!(library, ncclScatter(input, output, count, datatype, ROOT, comm, stream)),
+                // Older libraries lack these three.
+                AllToAll if has.ncclAlltoAll.is_some() => {
+                    call!(library, ncclAlltoAll(input, output, count, datatype, comm, stream))
+                }
+                Gather if has.ncclGather.is_some() => {
+                    call!(library, ncclGather(input, output, count, datatype, ROOT, comm, stream))
+                }
+                Scatter if has.ncclScatter.is_some() => {
+                    call!(library, ncclScatter(input, output, count, datatype, ROOT, comm, stream))
+                }
+                AllToAll | Gather | Scatter | SendRecv | AllToAllV => library.group(|| {
+                    for (peer, at) in &sends {
+                        call!(library, ncclSend(input + at.start, at.len() / unit, datatype, *peer, comm, stream))?;
+                    }
+                    for (peer, at) in &receives {
+                        call!(library, ncclRecv(output + at.start, at.len() / unit, datatype, *peer, comm, stream))?;
+                    }
+                    Ok(())
+                }),
             }
-        }
+        })
     }
 
     /// Fails if a call that was issued has failed since.

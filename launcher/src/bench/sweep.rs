@@ -1,25 +1,26 @@
 //! One rank of the benchmark: sets up once, then runs every case.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::path::Path;
 
 use farside::bootstrap::Job;
 use farside::memory::Place;
-use farside::world::{Health, World};
+use farside::world::{Health, Team, World};
 use farside::{Error, Rank, Result, gpu};
 
-use super::case::{Case, Mode};
-use super::contenders::{self, Contender};
+use super::case::Needs;
 use super::data::patterns;
 use super::floor::Floor;
 use super::gpu::GpuBench;
 use super::host::HostBench;
-use super::measure::{Bench, GUARD, Trial};
+use super::measure::{Bench, Trial};
 use super::meeting::{Meeting, Watchdog};
 use super::nccl::Library;
-use super::options::Arguments;
-use super::report::{Cell, FLOOR, Row};
+use super::options::{Arguments, Run};
+use super::report::{Cell, FLOOR, PEER, Row};
+use super::{choice, contenders};
 use crate::say;
 
 /// Runs the cases. Rank 0 prints each row and adds it to the file `rows`.
@@ -31,10 +32,10 @@ pub fn run(arguments: &Arguments, ours: &Path, rows: &Path) -> Result<()> {
     let peer = arguments.against.as_deref().map(Library::open).transpose()?;
     let ours = Library::open(ours)?;
     let runtime = gpu::runtime()?;
-    let series = series(arguments, job.size, runtime.is_some())?;
-    let largest = series.iter().flatten().map(Case::bytes).max().unwrap_or(0);
-    // Windows are made of whole pages.
-    let room = (largest + GUARD).next_multiple_of(2 << 20);
+    let run = Run { ranks: job.size, ..arguments.runs()[arguments.run] };
+    let cases = choice::cases(arguments, run, runtime.is_some())?;
+    let Some(cases) = cases.get(arguments.skip..).filter(|cases| !cases.is_empty()) else { return Ok(()) };
+    let needs = Needs::of(cases);
 
     let team = World::join(&job.id, job.rank, job.size, Place::Host, Health::new())?.team();
     let meeting = Meeting::new(&team)?;
@@ -43,96 +44,99 @@ pub fn run(arguments: &Arguments, ours: &Path, rows: &Path) -> Result<()> {
             let ordinal = job.local_rank % runtime.count();
             runtime.select(ordinal)?;
             let (gpu, sharing) = (runtime.open(ordinal)?, job.size.div_ceil(runtime.count()));
-            let blocks = contenders::share_gpu(sharing, gpu.info().multiprocessors);
-            let floor = arguments.floor.then(|| Floor::new(&team, &gpu, blocks)).transpose()?;
+            let blocks = contenders::share_gpu(sharing * run.communicators, gpu.info().multiprocessors);
+            let has_floor = (arguments.floor || arguments.is_untuned()) && run.nodes == 1;
+            let floor = has_floor.then(|| Floor::new(&team, &gpu, blocks * run.communicators)).transpose()?;
             let about = format!("{}, {sharing} to a GPU, at most {blocks} blocks each", gpu.info().name);
-            (Box::new(GpuBench::new(&gpu, room, job.size)?), floor, about)
+            (Box::new(GpuBench::new(&gpu, &needs, job.size)?), floor, about)
         }
-        None => (Box::new(HostBench::new(room)?), None, format!("host memory ({})", gpu::why_absent())),
+        None => (Box::new(HostBench::new(&needs)?), None, format!("host memory ({})", gpu::why_absent())),
     };
-    let mut rows = (job.rank == Rank(0))
-        .then(|| File::options().append(true).open(rows))
-        .transpose()
-        .map_err(Error::cannot("open the results"))?;
-    if rows.is_some() {
+    let rows = (job.rank == Rank(0)).then(|| File::options().append(true).open(rows));
+    let mut rows = Rows { file: rows.transpose().map_err(Error::cannot("open the results"))?, kept: None };
+    if job.rank == Rank(0) {
         say(format_args!("{} ranks on {about}", job.size))?;
     }
-    let mut contenders = contenders::join(arguments, &team, &ours, peer.as_ref())?;
+    if run.nodes > 1 {
+        contenders::pass_for_node(job.rank.index() * run.nodes / job.size);
+    }
+    let contenders = contenders::join(arguments, &team, run.communicators, &ours, peer.as_ref())?;
 
-    for cases in &series {
-        bench.set_patterns(patterns(cases[0].datatype, cases[0].op, job.size))?;
-        for (index, &case) in cases.iter().enumerate() {
-            let trial =
-                Trial { bench: &*bench, meeting: &meeting, case, rank: job.rank, repeats: arguments.repeats.into() };
-            let mut results = Vec::new();
-            for contender in &mut contenders {
-                let what = format!("{case}, with {}", contender.name);
-                watchdog.step(what.clone());
-                results.push(try_out(contender, &trial, room).map_err(Error::cannot(format!("run {what}")))?);
+    let (mut known, mut heading) = (HashMap::new(), String::new());
+    for &case in cases {
+        let ranks = case.as_seen_by(job.rank).ranks;
+        let key = (case.type_name(), case.op_name(), ranks);
+        bench.set_patterns(known.entry(key).or_insert_with(|| patterns(case.datatype, case.op, ranks)))?;
+        let trial =
+            Trial { bench: &*bench, meeting: &meeting, case, rank: job.rank, repeats: arguments.repeats.into() };
+        let mut row = Row::new(&case, Vec::new());
+        let mut turn = |name: &str, attempt: &dyn Fn() -> Result<(Vec<f64>, u64)>| {
+            let what = format!("{case}, with {name}");
+            watchdog.step(what.clone());
+            rows.put(&Row { failure: Some(format!("{name} ended the run")), ..row.clone() })?;
+            meeting.barrier()?;
+            let outcome = match attempt() {
+                // A refusal leaves the GPU working.
+                Err(refusal) if name == PEER && bench.differences().is_ok() => Err(refusal.to_string()),
+                outcome => Ok(outcome.map_err(Error::cannot(format!("run {what}")))?),
+            };
+            gather(&team, &mut row, name, outcome)
+        };
+        for contender in &contenders {
+            // SAFETY: the bench was made for the needs of all cases.
+            turn(&contender.name, &|| unsafe { contender.try_out(&trial, &team, &needs) })?;
+        }
+        if let Some(floor) = floor.as_ref().filter(|_| !case.collective.joins()) {
+            turn(FLOOR, &|| Ok((floor.time(&trial)?, 0)))?;
+        }
+        rows.keep(&row)?;
+        if job.rank == Rank(0) {
+            let (series, own) = match arguments.draws() {
+                Some(_) => ("Drawn cases".into(), format!("  {}", row.options)),
+                None => (case.series(), String::new()),
+            };
+            let wanted = format!("\n{series}: microseconds a call\n{}", row.heading());
+            if wanted != heading {
+                heading = wanted;
+                say(format_args!("{heading}"))?;
             }
-            if let Some(floor) = &floor {
-                watchdog.step(format!("{case}, with the floor"));
-                results.push((trial.time(&floor.issuer(&case, &*bench))?, 0));
-            }
-            let results = team.all_gather(results)?;
-            let Some(rows) = &mut rows else { continue };
-            let names = contenders.iter().map(|contender| &*contender.name).chain(floor.as_ref().map(|_| FLOOR));
-            let cell =
-                |(column, name): (usize, _)| Cell::new(name, results.iter().map(|rank| rank[column].clone()).collect());
-            let row = Row::new(&case, names.enumerate().map(cell).collect());
-            if index == 0 {
-                say(format_args!("\n{}: microseconds a call\n{}", case.series(), row.heading()))?;
-            }
-            say(format_args!("{}", row.line()))?;
-            let json = serde_json::to_string(&row).map_err(Error::cannot("encode a row"))?;
-            writeln!(rows, "{json}").map_err(Error::cannot("keep a row"))?;
+            say(format_args!("{}{own}", row.line()))?;
         }
     }
     watchdog.step("closing".into());
-    contenders.into_iter().try_for_each(|contender| contender.communicator.destroy())?;
+    contenders.into_iter().try_for_each(|contender| contender.destroy())?;
     team.all_gather(()).map(drop)
 }
 
-/// Every case, in runs that differ only in size.
-fn series(arguments: &Arguments, ranks: usize, on_gpu: bool) -> Result<Vec<Vec<Case>>> {
-    let mut modes = arguments.modes.clone();
-    if modes.is_empty() {
-        modes.extend([Mode::Plain].into_iter().chain(on_gpu.then_some(Mode::Graph)));
+/// Adds all ranks' results of a contender to the row, or its refusal.
+fn gather(team: &Team, row: &mut Row, name: &str, outcome: Result<(Vec<f64>, u64), String>) -> Result<()> {
+    match team.all_gather(outcome)?.into_iter().collect() {
+        Ok(ranks) => row.add(Cell::new(name, ranks)),
+        Err::<_, String>(refusal) => row.refusal = Some(refusal),
     }
-    modes.sort();
-    modes.dedup();
-    if !on_gpu && (arguments.floor || modes != [Mode::Plain]) {
-        let why = gpu::why_absent();
-        return Err(Error::Usage(format!(
-            "graphs, windows and the floor need a GPU ({why}): drop --modes and --floor"
-        )));
-    }
-    let mut series = Vec::new();
-    for mode in modes {
-        for collective in arguments.collectives.concat() {
-            let ops =
-                if collective.reduces() { arguments.ops.concat().into_iter().map(Some).collect() } else { vec![None] };
-            for datatype in arguments.types.concat() {
-                for &op in &ops {
-                    let case = |size| Case { collective, datatype, op, mode, ranks, size };
-                    series.push(arguments.sizes().into_iter().map(case).collect());
-                }
-            }
-        }
-    }
-    Ok(series)
+    Ok(())
 }
 
-/// Checks and times one contender. Buffers hold `room` bytes.
-fn try_out(contender: &mut Contender, trial: &Trial, room: usize) -> Result<(Vec<f64>, u64)> {
-    let communicator = &contender.communicator;
-    let buffers = match (trial.case.mode, contender.windows) {
-        (Mode::Window, Some(windows)) => windows,
-        (Mode::Window, None) => *contender.windows.insert([communicator.window(room)?, communicator.window(room)?]),
-        _ => trial.bench.buffers(),
-    };
-    let stream = trial.bench.stream();
-    // SAFETY: the buffers have room for the largest case and the guard, and outlast the sweep.
-    let result = unsafe { trial.check_and_time(buffers, &|| communicator.issue(&trial.case, buffers, stream)) }?;
-    communicator.check().map(|()| result)
+/// Rank 0's file of rows. While a case runs, the last row is what will be true if it ends the process.
+struct Rows {
+    file: Option<File>,
+    /// Where that row starts.
+    kept: Option<u64>,
+}
+
+impl Rows {
+    /// Writes a row that the next one replaces.
+    fn put(&mut self, row: &Row) -> Result<()> {
+        let Some(file) = &mut self.file else { return Ok(()) };
+        let mut write = || {
+            file.set_len(*self.kept.get_or_insert(file.metadata()?.len()))?;
+            file.write_all((serde_json::to_string(row)? + "\n").as_bytes())
+        };
+        write().map_err(Error::cannot("keep a row"))
+    }
+
+    /// Writes a row for good.
+    fn keep(&mut self, row: &Row) -> Result<()> {
+        self.put(row).map(|()| self.kept = None)
+    }
 }
