@@ -41,10 +41,19 @@ pub fn allocated() -> usize {
     books.uordblks + books.hblkhd
 }
 
-/// The bytes in memory.
+/// The bytes in memory. With a card only private ones count, since its pool of pinned memory is in memory whole.
 pub fn resident() -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
+    status
+        .split(if crate::team::on_card() { "RssAnon:" } else { "VmRSS:" })
+        .nth(1)
+        .unwrap()
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse::<usize>()
+        .unwrap()
+        << 10
 }
 
 /// Runs `body` in a process of its own, in which no other test holds anything.

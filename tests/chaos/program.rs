@@ -11,7 +11,7 @@ use farside::{Error, Rank, Result};
 use fastrand::Rng;
 
 use crate::reference;
-use crate::team::{Case, Member};
+use crate::team::{Case, Member, on_card};
 
 const PLANS: [&str; 6] =
     ["", "", "one-hop,packets", "two-hop,packets", "one-hop,slots,chunk=512", "two-hop,slots,chunk=768,depth=1"];
@@ -70,6 +70,10 @@ impl<'a> Program<'a> {
         }
         let (slot, other) = (random.usize(..TEAMS + 2).saturating_sub(2), random.usize(1..TEAMS));
         let splits = random.usize(..if self.brisk { 2000 } else { 6 }) == 0;
+        // Threads on one card share a driver, which may hold one's allocation up behind another's waiting kernel.
+        let member = self.member;
+        let stand_still = || (splits && on_card()).then(|| member.meet());
+        stand_still();
         match &self.circles[slot] {
             Some(circle) if splits => self.circles[other] = circle.split(random)?,
             None if splits => self.circles[other] = None,
@@ -77,12 +81,14 @@ impl<'a> Program<'a> {
             Some(circle) => self.group(circle, random)?,
             None => {}
         }
+        stand_still();
         Ok(())
     }
 
     /// Drops every team but the first, and meets all ranks.
     pub fn gather(&mut self) -> Result<()> {
         self.circles[1..].fill_with(|| None);
+        on_card().then(|| self.member.meet());
         self.circles[0].as_ref().unwrap().barrier(self.member)
     }
 
@@ -189,6 +195,8 @@ impl Circle {
         let first_sequence = random.choice([0, 0, 250, 1 << 30, 1 << 31, 1 << 32, 1 << 40]).unwrap();
         let options = Options {
             plan: random.choice(PLANS).map(String::from),
+            // Ranks on one card are in different teams at once, and all their blocks must fit on it.
+            max_blocks: on_card().then_some(8),
             first_sequence: u64::saturating_sub(first_sequence, random.u64(..6)),
             ..Options::default()
         };

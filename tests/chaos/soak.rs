@@ -5,18 +5,33 @@ use std::time::Instant;
 
 use farside::settings;
 
-use crate::held::{Held, allocated, alone, resident};
+use crate::held::{Held, allocated, alone, await_fall, resident};
 use crate::program::{CALLS, Program};
 use crate::team::{self, Setup};
 
 const MIB: usize = 1 << 20;
 
+/// Ends the process when a rank panics, since the others would wait for it, on a GPU too.
+struct Fatal;
+
+impl Drop for Fatal {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            // SAFETY: it ends the process, without the exit handlers, in which a driver waits for kernels.
+            unsafe { libc::_exit(101) }
+        }
+    }
+}
+
 /// Runs until `progress`, given the calls and seconds so far, reaches 1. Compares what is held then with what was
 /// held a quarter of the way.
 fn run(setup: Setup, progress: impl Fn(f64, f64) -> f64 + Sync) {
-    let (start, calls_before) = (Instant::now(), CALLS.load(Relaxed));
+    let calls_before = CALLS.load(Relaxed);
     setup.run(|member| {
-        let (mut program, mut steps) = (Program::new(member, 1, true), 0..);
+        let (mut program, mut steps, _fatal) = (Program::new(member, 1, true), 1.., Fatal);
+        // The first step may have kernels to compile.
+        program.step(0).unwrap();
+        let start = Instant::now();
         let on_gpu = || member.world.place().gpu().map(|gpu| gpu.free_memory().unwrap()).map_or(0, |(free, all)| all - free);
         let mut samples = Vec::new();
         while samples.len() < 4 {
@@ -35,11 +50,14 @@ fn run(setup: Setup, progress: impl Fn(f64, f64) -> f64 + Sync) {
             }
             member.meet();
         }
-        let [(held, before), .., (_, after)] = samples[..] else { unreachable!() };
+        let (held, before) = samples[0];
         // Links and buffers are made on first use, and fixed pools are touched bit by bit.
-        let slack = [2 * MIB, 32 * MIB, 16 * MIB].map(|bytes| bytes * setup.size());
-        assert!((0..3).all(|i| after[i] <= before[i] + slack[i]), "{after:?} after {before:?}");
-        Held { descriptors: held.descriptors + 16, shared: held.shared + 16, threads: usize::MAX }.await_return();
+        await_fall("bytes allocated", allocated, before[0] + 2 * MIB * setup.size());
+        await_fall("bytes resident", resident, before[1] + 32 * MIB * setup.size());
+        await_fall("bytes on the GPU", on_gpu, before[2] + 16 * MIB * setup.size());
+        // The pool of pinned memory grows to the most teams that there have been at once.
+        let more = if team::on_card() { 16 * setup.size() } else { 16 };
+        Held { descriptors: held.descriptors + more, shared: held.shared + more, threads: usize::MAX }.await_return();
         member.meet();
     });
 }
