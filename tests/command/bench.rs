@@ -39,20 +39,18 @@ fn the_data_reduces_exactly_in_every_type_and_operation() {
 
 #[test]
 fn the_preset_draws_the_same_cases_again_and_each_row_runs_alone() {
-    let preset = |seed: u32| {
-        let line = format!("bench untuned -n 3 --random 12 --sizes 4..4K --cache warm --repeats 1 --seed {seed}");
-        let (status, text, rows) = rows_of(&mut farside(&line));
+    let run = |options: &str| {
+        let (status, text, rows) = rows_of(&mut farside(&format!("bench --repeats 1 {options}")));
         assert_eq!(status, 0, "{text}");
-        rows
+        let field = |name: &str| Vec::from_iter(rows.iter().map(|row| row[name].as_str().unwrap().to_owned()));
+        (field("case"), field("options"))
     };
-    let cases = |rows: &[serde_json::Value]| Vec::from_iter(rows.iter().map(|row| row["case"].to_string()));
-    let rows = preset(1);
-    assert!(cases(&rows) == cases(&preset(1)) && cases(&rows) != cases(&preset(2)));
+    let draw = |seed: u32| run(&format!("reduce -n 1 --random 4 --sizes 4..4K --seed {seed}"));
+    assert!(draw(1) == draw(1) && draw(1) != draw(2));
+    let (cases, options) = run("untuned -n 3 --random 8 --sizes 4..4K --cache warm");
     for part in ["counts odd", "offsets", "places in", "--group", "communicators 3", "nodes 3", "nodes 2", "split"] {
-        let row = rows.iter().find(|row| row["options"].as_str().unwrap().contains(part)).expect(part);
-        let (_, text, alone) =
-            rows_of(&mut farside(&format!("bench --repeats 1 {}", row["options"].as_str().unwrap())));
-        assert_eq!(cases(&alone), [row["case"].to_string()], "{text}");
+        let index = options.iter().position(|options| options.contains(part)).expect(part);
+        assert_eq!(run(&options[index]).0, cases[index..=index]);
     }
 }
 

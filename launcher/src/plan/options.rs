@@ -32,7 +32,7 @@ pub struct Arguments {
     /// i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, e4m3 or e5m2
     #[arg(long = "type", value_name = "TYPE", default_value = "f32", value_parser = |text: &str| pick_one(text, &TYPES))]
     pub datatype: DataType,
-    /// sum, prod, max, min or avg
+    /// sum, prod, max, min, avg or premulsum
     #[arg(long, default_value = "sum", value_parser = |text: &str| pick_one(text, &OPS))]
     pub op: Op,
     /// The root of a collective that has one
