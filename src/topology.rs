@@ -25,6 +25,10 @@ pub struct Position {
 }
 
 impl Position {
+    fn below(&self, address: &str) -> Self {
+        Self { path: [&self.path[..], &[address.into()]].concat(), ..*self }
+    }
+
     /// The distance, and then a number that is lower the more bridges the two share.
     pub fn distance(&self, other: &Self) -> (Distance, isize) {
         let shared = self.path.iter().zip(&other.path).take_while(|(ours, theirs)| ours == theirs).count();
@@ -54,7 +58,9 @@ pub struct Device {
     pub is_gpu: bool,
     /// If it is a network card, its name or else its address.
     pub card: Option<String>,
-    /// The addresses at the other ends of a GPU's own links, if the file has a `<gpu>` for it.
+    /// Whether the file gives nothing but its place, which leaves it to the system to say what it is.
+    pub is_unknown: bool,
+    /// The addresses at the other ends of a GPU's own links, if the file tells of them.
     links: Option<Vec<String>>,
 }
 
@@ -70,6 +76,8 @@ impl Device {
 pub struct Topology {
     /// In the file's order.
     pub devices: Vec<Device>,
+    /// Whether the GPUs' own links are xGMI, and not NVLink.
+    has_xgmi: bool,
 }
 
 impl Topology {
@@ -95,22 +103,30 @@ impl Topology {
         let (root, mut topology) = (Element::read(file, "system")?, Self::default());
         for (index, cpu) in root.all("cpu").enumerate() {
             let numa_node = cpu.given::<i64>("numaid")?.and_then(|number| number.try_into().ok());
-            topology.add(cpu, &Position { numa_node, path: vec![format!("cpu{index}")] })?;
+            let position = Position { numa_node, path: vec![format!("cpu{index}")] };
+            topology.add(cpu, &position)?;
+            // Those that are on no bus, such as a bond.
+            for net in cpu.all("nic").flat_map(|nic| nic.all("net")) {
+                let name: String = net.given("name")?.unwrap_or_default();
+                let position = position.below(&name);
+                topology
+                    .push(net, Device { position, is_gpu: false, card: Some(name), is_unknown: false, links: None })?;
+            }
         }
         Ok(topology)
     }
 
     fn add(&mut self, parent: &Element, above: &Position) -> Result<()> {
         for pci in parent.all("pci") {
-            if self.devices.len() == MAX_DEVICES {
-                return Err(pci.fault(format_args!("the file has more than the limit of {MAX_DEVICES} devices")));
-            }
             let (address, class) = (address_in(pci, "busid")?, pci.given::<String>("class")?.unwrap_or_default());
-            let position = Position { path: [&above.path[..], std::slice::from_ref(&address)].concat(), ..*above };
+            let position = above.below(&address);
             let ends = |gpu: &Element| {
                 gpu.all("xgmi").chain(gpu.all("nvlink")).map(|link| address_in(link, "target")).collect()
             };
-            let links = pci.all("gpu").next().map(ends).transpose()?;
+            let gpu = pci.all("gpu").next();
+            self.has_xgmi |= gpu.is_some_and(|gpu| gpu.all("xgmi").next().is_some());
+            // In Azure's file for NCv4 each GPU's links lead to itself, which says nothing of where they go.
+            let links = gpu.map(ends).transpose()?.filter(|ends: &Vec<_>| !ends.contains(&address));
             let name = pci
                 .all("nic")
                 .flat_map(|nic| nic.all("net"))
@@ -120,11 +136,24 @@ impl Topology {
                 .flatten();
             // A display controller or an accelerator, and a network controller.
             let is = |classes: &[&str]| classes.iter().any(|prefix| class.to_lowercase().starts_with(prefix));
-            let (is_gpu, card) = (links.is_some() || is(&["0x03", "0x12"]), name.or(is(&["0x02"]).then_some(address)));
-            self.devices.push(Device { position: position.clone(), is_gpu, card, links });
+            let (is_gpu, card) = (gpu.is_some() || is(&["0x03", "0x12"]), name.or(is(&["0x02"]).then_some(address)));
+            let is_unknown = class.is_empty() && pci.children.is_empty();
+            self.push(pci, Device { position: position.clone(), is_gpu, card, is_unknown, links })?;
             self.add(pci, &position)?;
         }
         Ok(())
+    }
+
+    fn push(&mut self, element: &Element, device: Device) -> Result<()> {
+        if self.devices.len() == MAX_DEVICES {
+            return Err(element.fault(format_args!("the file has more than the limit of {MAX_DEVICES} devices")));
+        }
+        self.devices.push(device);
+        Ok(())
+    }
+
+    fn links(&self, address: &str) -> Option<&Vec<String>> {
+        self.device(address)?.links.as_ref()
     }
 
     fn device(&self, address: &str) -> Option<&Device> {
@@ -149,12 +178,24 @@ impl Topology {
 
     /// Whether their own links join two GPUs, directly or through others or a switch. `None` if the file does not say.
     pub fn joins(&self, a: &str, b: &str) -> Option<bool> {
-        let links = |address: &str| self.device(address)?.links.as_ref();
+        let links = |address: &str| self.links(address);
         let (mut reached, mut next) = (BTreeSet::from([a]), Vec::from_iter(links(a)?));
         while let Some(address) = next.pop() {
             next.extend(reached.insert(address).then(|| links(address)).flatten().into_iter().flatten());
         }
         Some(reached.contains(b) || links(b)?.iter().any(|end| reached.contains(&**end)))
+    }
+
+    /// The way between two GPUs in words, if the file says.
+    pub fn way(&self, a: &str, b: &str) -> Option<String> {
+        let ends = |address| self.links(address).into_iter().flatten();
+        let shares_switch = ends(a).any(|end| self.links(end).is_none() && ends(b).any(|other| other == end));
+        let own = if self.has_xgmi { "xGMI" } else { "NVLink" };
+        Some(match self.joins(a, b)? {
+            true if shares_switch || ends(a).any(|end| end == b) || ends(b).any(|end| end == a) => own.into(),
+            true => format!("{own} through others"),
+            false => "PCIe".into(),
+        })
     }
 }
 

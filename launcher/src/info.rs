@@ -1,6 +1,8 @@
 //! `farside info`: what this node offers, why anything is missing, and what is set.
 
 use farside::bootstrap::Job;
+use farside::collective::msccl::Program;
+use farside::collective::tuning::table::Table;
 use farside::gpu::{self, Runtime};
 use farside::settings::{self, Entry};
 use farside::transport::Offers;
@@ -38,6 +40,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
         Err(error) => facts.add("GPUs", Err(error)),
     }
     networks(&mut facts);
+    plans(&mut facts);
     match topology::draw(gpu::runtime().ok().flatten()) {
         Ok(drawing) => facts.text += &format!("\n{drawing}"),
         Err(error) => facts.add("topology", Err(error)),
@@ -84,6 +87,19 @@ fn networks(facts: &mut Facts) {
     }
     let first = offers.and_then(|offers| offers.first());
     facts.add("other nodes", first.map(|route| format!("by {}, the first of these that is there", route.name())));
+}
+
+/// The files that steer collectives. A broken one fails every communicator.
+fn plans(facts: &mut Facts) {
+    let gpu = gpu::runtime().ok().flatten().and_then(|runtime| runtime.infos().next());
+    let table = Table::load(gpu).map(|found| match found {
+        Some((table, path)) => format!("{} (rows: {})", path.display(), table.0.len()),
+        None => "none, so the built-in choice holds: see `farside tune`".into(),
+    });
+    facts.add("tuning table", table);
+    if let Some((_, folder)) = settings::MSCCL_ALGO_DIR.entry.given() {
+        facts.add("MSCCL", Program::installed().map(|all| format!("{folder} (algorithms: {})", all.len())));
+    }
 }
 
 fn gpus(runtime: &Runtime, facts: &mut Facts) {

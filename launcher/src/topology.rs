@@ -36,13 +36,11 @@ pub fn draw(runtime: Option<&Runtime>) -> Result<String> {
     let listed = described().filter(|device| device.is_gpu).map(|device| device.address());
     let gpus: Vec<_> = infos.iter().map(|info| &*info.bus_id).chain(listed).collect();
     let link = |a: usize, b: usize| match runtime.map(|runtime| runtime.link(infos[a].id, infos[b].id)) {
-        Some(Link::Xgmi) => "xGMI",
-        Some(Link::Nvlink) => "NVLink",
-        Some(Link::Pcie) => "PCIe",
-        Some(_) => "host memory",
-        None => {
-            topology.joins(gpus[a], gpus[b]).map_or("unknown links", |joins| if joins { "own links" } else { "PCIe" })
-        }
+        Some(Link::Xgmi) => "xGMI".into(),
+        Some(Link::Nvlink) => "NVLink".into(),
+        Some(Link::Pcie) => "PCIe".into(),
+        Some(_) => "host memory".into(),
+        None => topology.way(gpus[a], gpus[b]).unwrap_or_else(|| "unknown links".into()),
     };
 
     let mut cards: BTreeMap<Position, String> =
@@ -63,6 +61,9 @@ pub fn draw(runtime: Option<&Runtime>) -> Result<String> {
         path.fold(node, |branch, name| branch.below.entry(name.clone()).or_default()).label = Some(label.clone());
     };
     cards.iter().for_each(|(position, name)| add(position, format!("NIC {name}")));
+    for device in described().filter(|device| device.is_unknown) {
+        add(&device.position, format!("device at {}", device.address()));
+    }
     for (index, address) in gpus.iter().enumerate() {
         let (position, mut peers) = (topology.at(address), BTreeMap::<_, Vec<_>>::new());
         for other in (0..gpus.len()).filter(|&other| other != index) {

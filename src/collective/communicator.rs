@@ -95,7 +95,7 @@ impl Communicator {
             (first.0, differ)
         })?;
         if me.index() == 0 {
-            rules.log();
+            rules.log(team.size());
             if differ {
                 tracing::warn!(
                     "the ranks' tuner plugins, tuning tables, NCCL_ALGO or NCCL_PROTO differ: all follow rank 0's"

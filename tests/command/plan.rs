@@ -93,3 +93,21 @@ fn it_checks_an_msccl_file() {
     );
     assert_fails(&mut farside("plan nowhere.xml"), 1, &["cannot read nowhere.xml"]);
 }
+
+#[test]
+fn info_names_the_files_that_steer_collectives_and_a_broken_ones_line() {
+    let folder = tempfile::tempdir().unwrap();
+    let save = |name: &str, bytes: &[u8]| std::fs::write(folder.path().join(name), bytes).unwrap();
+    let mut info = farside("info");
+    info.envs([("MSCCL_ALGO_DIR", folder.path()), ("FARSIDE_CACHE_DIR", folder.path())]);
+    save("copy.xml", &std::fs::read(tree::repository().join("tests/nccl/msccl/copy.xml")).unwrap());
+    save("._copy.xml", b"what an archiver left");
+    let utf16: Vec<_> = "\u{feff}cpu 2 reduce 0 two-hop\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    save("tuning-host.txt", &utf16);
+    let output = tree::succeed(&mut info);
+    assert!(output.contains("tuning-host.txt (rows: 1)") && output.contains("(algorithms: 1)"), "{output}");
+    save("more.xml", b"\n<algo>");
+    assert_fails(&mut info, 1, &["more.xml:2: <algo> is never closed"]);
+    save("tuning-host.txt", b"\n\ncpu 2");
+    assert_fails(&mut info, 1, &["tuning-host.txt:3: a row has"]);
+}

@@ -42,22 +42,32 @@ fn info(text: &str) -> String {
 fn info_draws_a_described_machine_with_each_gpus_links_and_nearest_card() {
     let ring_of_pairs = |gpu: usize| vec![gpu ^ 1, (gpu + 2) % 8];
     let machines = [
+        (machine(1, mesh), "│  ├─ NIC ib5\n│  └─ GPU 5 at ffff:a5:00.0; xGMI to 0, 1, 2, 3, 4, 6, 7; nearest ib5\n"),
         (
-            machine(1, mesh),
-            "│  ├─ NIC ib5\n│  └─ GPU 5 at ffff:a5:00.0; own links to 0, 1, 2, 3, 4, 6, 7; nearest ib5\n",
+            machine(2, ring_of_pairs),
+            "GPU 5 at ffff:a5:00.0; xGMI to 3, 4, 7; xGMI through others to 0, 1, 2, 6; nearest ib2\n",
         ),
-        (machine(2, ring_of_pairs), "GPU 5 at ffff:a5:00.0; own links to 0, 1, 2, 3, 4, 6, 7; nearest ib2\n"),
-        (
-            machine(2, |gpu| vec![gpu ^ 1]),
-            "GPU 5 at ffff:a5:00.0; PCIe to 0, 1, 2, 3, 6, 7; own links to 4; nearest ib2\n",
-        ),
+        (machine(2, |gpu| vec![gpu ^ 1]), "GPU 5 at ffff:a5:00.0; PCIe to 0, 1, 2, 3, 6, 7; xGMI to 4; nearest ib2\n"),
         (machine(4, |_| vec![]), "GPU 5 at ffff:a5:00.0; PCIe to 0, 1, 2, 3, 4, 6, 7; nearest ib1\n"),
-        (machine(0, mesh), "├─ GPU 5 at ffff:a5:00.0; own links to 0, 1, 2, 3, 4, 6, 7; nearest ib4, ib5, ib6, ib7\n"),
+        (machine(0, mesh), "├─ GPU 5 at ffff:a5:00.0; xGMI to 0, 1, 2, 3, 4, 6, 7; nearest ib4, ib5, ib6, ib7\n"),
     ];
     for (text, line) in machines {
         let drawn = info(&text);
         assert!(drawn.split_once("NUMA node 1\n").unwrap().1.contains(line), "{line} is not in {drawn}");
     }
+}
+
+#[test]
+fn a_file_that_says_little_is_drawn_as_far_as_it_goes() {
+    let gpu = |bus: u8, to: u8| format!("<pci busid='0:{bus}:0.0'><gpu><nvlink target='0:{to}:0.0'/></gpu></pci>");
+    let rest = "<pci busid='0:7:0.0'/><nic><net name='bond0'/></nic>";
+    // Two on a switch, and one whose links lead to itself.
+    let drawn = info(&format!("<system><cpu numaid='0'>{}{}{}{rest}</cpu></system>", gpu(1, 9), gpu(2, 9), gpu(3, 3)));
+    let lines = "├─ GPU 1 at 0000:02:00.0; NVLink to 0; unknown links to 2; nearest bond0\n\
+                 ├─ GPU 2 at 0000:03:00.0; unknown links to 0, 1; nearest bond0\n\
+                 ├─ device at 0000:07:00.0\n\
+                 └─ NIC bond0\n";
+    assert!(drawn.contains(lines), "{drawn}");
 }
 
 #[test]

@@ -98,7 +98,7 @@ fn tune_writes_a_table_that_later_runs_read() {
     tune.args(["tune", "--largest", "1 KiB", "--repeats", "1"]).env("FARSIDE_CACHE_DIR", folder.path());
     let text = tree::succeed(&mut tune);
     assert!(
-        ["2 ranks (Cpu):", "all-reduce ", "broadcast ", "tuning-host.txt"].iter().all(|it| text.contains(it)),
+        ["2 ranks on cpu:", "all-reduce ", "broadcast ", "tuning-host.txt"].iter().all(|it| text.contains(it)),
         "{text}"
     );
     // The rows for two ranks have been replaced, and those for three kept.

@@ -96,6 +96,7 @@ pub fn main(arguments: Arguments) -> Result<u8> {
             if let Some(wrong) = cases.iter().find(|case| case.is_wrong()) {
                 return Err(Error::System(format!("{} gave a wrong result: please report it", wrong.case)));
             }
+            let cases: Vec<_> = cases.iter().filter_map(winners::Timed::of).collect();
             let (rows, summary) = winners::choose(&survey, ranks, &cases);
             table.0.retain(|row| (row.link, row.ranks) != (Some(survey.link), Some(ranks)));
             table.0.extend(rows);

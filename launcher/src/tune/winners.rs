@@ -2,7 +2,7 @@
 
 use farside::collective::Kind;
 use farside::collective::cost::Advice;
-use farside::collective::tuning::table::Row;
+use farside::collective::tuning::table::{Row, link_name};
 use farside::settings::show_bytes;
 
 use super::Survey;
@@ -13,14 +13,32 @@ use crate::bench;
 const CHANGE: f64 = 0.125;
 const MARGIN: f64 = 0.05;
 
+/// The time of each of a survey's plans on one size.
+pub struct Timed {
+    kind: Kind,
+    bytes: usize,
+    times: Vec<f64>,
+}
+
+impl Timed {
+    pub fn of(row: &bench::Row) -> Option<Self> {
+        let kind = Kind::ALL.into_iter().find(|kind| kind.name() == bench::name(row.collective))?;
+        Some(Self { kind, bytes: row.bytes, times: row.cells.iter().map(|cell| cell.microseconds).collect() })
+    }
+}
+
 /// The rows for a run of `ranks`, and what they gain in words.
-pub fn choose(survey: &Survey, ranks: usize, cases: &[bench::Row]) -> (Vec<Row>, String) {
-    let (mut rows, mut summary) = (Vec::new(), format!("{ranks} ranks ({:?}):", survey.link));
-    for cases in cases.chunk_by(|a, b| a.collective == b.collective) {
-        let name = bench::name(cases[0].collective);
-        let Some(kind) = Kind::ALL.into_iter().find(|kind| kind.name() == name) else { continue };
+pub fn choose(survey: &Survey, ranks: usize, cases: &[Timed]) -> (Vec<Row>, String) {
+    let (mut rows, mut summary) = (Vec::new(), format!("{ranks} ranks on {}:", link_name(Some(survey.link))));
+    for cases in cases.chunk_by(|a, b| a.kind == b.kind) {
+        let (kind, name) = (cases[0].kind, cases[0].kind.name());
+        // A plan that the collective lacks was timed as another, and could win only by noise.
+        let time = |(plan, &time): (&Advice, &f64)| match plan.algorithm {
+            Some(algorithm) if !algorithm.serves(kind, ranks) => f64::INFINITY,
+            _ => time,
+        };
         let times: Vec<Vec<_>> =
-            cases.iter().map(|case| case.cells.iter().map(|cell| cell.microseconds).collect()).collect();
+            cases.iter().map(|case| survey.plans.iter().zip(&case.times).map(time).collect()).collect();
         let (winners, mut at, rows_before) = (best_path(&times), 0, rows.len());
         let mut add = |from, advice| rows.push(Row { link: Some(survey.link), ranks: Some(ranks), kind, from, advice });
         for run in winners.chunk_by(|a, b| a == b) {
@@ -34,8 +52,8 @@ pub fn choose(survey: &Survey, ranks: usize, cases: &[bench::Row]) -> (Vec<Row>,
                 let gain =
                     (first..=last).map(|at| (times[at][0] / times[at][plan]).ln()).sum::<f64>() / run.len() as f64;
                 let [from, to] = [first, last].map(|at| show_bytes(cases[at].bytes));
-                summary +=
-                    &format!("\n  {name:<14} {from} to {to}: {}, {:.2} times as fast", survey.plans[plan], gain.exp());
+                let sizes = if first == last { from } else { format!("{from} to {to}") };
+                summary += &format!("\n  {name:<14} {sizes}: {}, {:.2} times as fast", survey.plans[plan], gain.exp());
                 if at == cases.len() {
                     add(cases[last].bytes / 2 * 3, Advice::default());
                 }
@@ -80,18 +98,13 @@ mod tests {
     }
 
     #[test]
-    fn a_winner_holds_only_where_it_was_timed() {
-        let case = |(bytes, time): (usize, f64)| {
-            let cells =
-                [2.0, time].map(|time| serde_json::json!({"contender": "", "microseconds": time, "wrong_bytes": 0}));
-            let row = serde_json::json!({
-                "case": "", "collective": "reduce", "type": "", "mode": "plain", "ranks": 2, "bytes": bytes, "cells": cells,
-            });
-            serde_json::from_value(row).unwrap()
-        };
+    fn a_winner_holds_only_where_it_was_timed_and_is_a_plan_of_its_collective() {
+        use Kind::*;
+        let case = |(kind, bytes, time)| Timed { kind, bytes, times: vec![2.0, time] };
         let plans = vec![Advice::default(), "two-hop".parse().unwrap()];
-        let survey = Survey { link: farside::collective::cost::Fabric::Cpu, cases: 3, plans };
-        let (rows, summary) = choose(&survey, 2, &[(256, 3.0), (512, 1.0), (1024, 1.0)].map(case));
+        let survey = Survey { link: farside::collective::cost::Fabric::Cpu, cases: 4, plans };
+        let cases = [(AllGather, 256, 0.1), (Reduce, 256, 3.0), (Reduce, 512, 1.0), (Reduce, 1024, 1.0)];
+        let (rows, summary) = choose(&survey, 2, &cases.map(case));
         let rows: Vec<_> = rows.iter().map(|row| format!("{} {} {}", row.kind.name(), row.from, row.advice)).collect();
         assert_eq!(rows, ["reduce 384 two-hop", "reduce 1536 auto"]);
         assert!(summary.ends_with("512 B to 1 KiB: two-hop, 2.00 times as fast"), "{summary}");

@@ -94,6 +94,8 @@ impl Program {
             let entries = entries.map_err(|cause| Error::Usage(format!("MSCCL_ALGO_DIR is {folder:?}: {cause}")))?;
             let mut paths: Vec<_> = entries.iter().map(|entry| entry.path()).collect();
             paths.retain(|path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("xml")));
+            // Editors and archivers leave hidden files with the same ending.
+            paths.retain(|path| path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b".")));
             paths.sort();
             paths.iter().map(|path| Program::load(path)).collect()
         });

@@ -10,7 +10,7 @@ mod variables;
 use serde::{Deserialize, Serialize};
 
 use self::plugin::Tuner;
-use self::table::Table;
+use self::table::{Table, link_name};
 use self::variables::Variables;
 use super::call::Kind;
 use super::cost::{Advice, Choice};
@@ -31,13 +31,20 @@ impl Rules {
     /// Asks this rank's advisers about `team`, which a plugin knows by `id`.
     pub fn gather(team: &Team, staging: &Staging, id: u64) -> Result<Self> {
         let (size, gpu) = (team.size(), team.world().place().gpu());
-        let table = Table::load(gpu.map(|gpu| gpu.info()))?.only(staging.fabric, size);
+        let table = Table::load(gpu.map(|gpu| gpu.info()))?.map_or_else(Table::default, |(table, path)| {
+            let own = table.only(staging.fabric, size);
+            if team.rank().index() == 0 {
+                let (path, link, rows) = (path.display(), link_name(Some(staging.fabric)), own.0.len());
+                tracing::info!("rows of the tuning table {path} for {size} ranks on {link}: {rows}");
+            }
+            own
+        });
         let (variables, tuner) = (Variables::read(), Tuner::start(team, staging, id)?);
         if size == 1 || (table.is_empty() && variables.is_empty() && tuner.is_none()) {
             return Ok(Self::default());
         }
         let survey = |kind: Kind| {
-            let blocks = kind.blocks(size, true).into_iter().fold(1, usize::max);
+            let blocks = blocks_of(kind, size);
             let advise = |bytes: usize| {
                 let plan = |advice| staging.plan(kind, bytes, false, variables.restrict(kind, advice));
                 let plugged = tuner.as_ref().map_or(Advice::default(), |tuner| tuner.ask(kind, bytes * blocks, plan));
@@ -60,13 +67,20 @@ impl Rules {
         rules[rules.partition_point(|rule| rule.0 <= bytes) - 1].1
     }
 
-    /// Logs them.
-    pub fn log(&self) {
+    /// Logs those of a team of `size`, by the larger buffer as tables do.
+    pub fn log(&self, size: usize) {
         for (kind, rules) in Kind::ALL.iter().zip(&self.0).filter(|(_, rules)| rules[..] != [Default::default()]) {
-            let rules: Vec<_> = rules.iter().map(|(bytes, advice)| format!("from {bytes} bytes {advice}")).collect();
+            let blocks = blocks_of(*kind, size);
+            let rules: Vec<_> =
+                rules.iter().map(|(from, advice)| format!("from {} bytes {advice}", from * blocks)).collect();
             tracing::info!("{} is tuned: {}", kind.name(), rules.join("; "));
         }
     }
+}
+
+/// How many blocks the larger buffer has.
+fn blocks_of(kind: Kind, size: usize) -> usize {
+    kind.blocks(size, true).into_iter().fold(1, usize::max)
 }
 
 /// Where `advise` changes its answer, to the byte, as far as that shows at the rising `sizes`.

@@ -29,6 +29,11 @@ const LINKS: [(&str, Option<Fabric>); 8] = [
     ("network", Some(Fabric::Network)),
 ];
 
+/// What a table calls a link.
+pub fn link_name(link: Option<Fabric>) -> &'static str {
+    LINKS.iter().find(|it| it.1 == link).map_or("any", |it| it.0)
+}
+
 /// One line of a table.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Row {
@@ -58,10 +63,10 @@ impl Table {
         Ok(cache::folder()?.map(|folder| folder.join(format!("tuning-{name}.txt"))))
     }
 
-    /// The table at [`path`](Self::path). One that the user did not name need not be there.
-    pub fn load(gpu: Option<&Info>) -> Result<Self> {
+    /// The table at [`path`](Self::path), and that path. One that the user did not name need not be there.
+    pub fn load(gpu: Option<&Info>) -> Result<Option<(Self, PathBuf)>> {
         let path = Self::path(gpu)?.filter(|path| settings::TUNING.entry.given().is_some() || path.is_file());
-        path.map_or(Ok(Self::default()), |path| Self::read(&path))
+        path.map(|path| Ok((Self::read(&path)?, path))).transpose()
     }
 
     /// Reads a file.
@@ -74,15 +79,16 @@ impl Table {
             Ok(length) if length > MAX_BYTES => {
                 Err(format!(": a tuning table has at most {}", settings::show_bytes(MAX_BYTES)))
             }
-            Ok(_) => Self::parse(&String::from_utf8_lossy(&bytes)).map_err(|(line, why)| format!(":{line}: {why}")),
+            Ok(_) => Self::parse(&bytes).map_err(|(line, why)| format!(":{line}: {why}")),
         };
         parsed.map_err(|why| Error::Usage(format!("{name}{why}; mend that, or set FARSIDE_TUNING=none")))
     }
 
     /// Fails with the number of a line, and what is wrong with it.
-    fn parse(text: &str) -> Result<Self, (usize, String)> {
+    fn parse(bytes: impl AsRef<[u8]>) -> Result<Self, (usize, String)> {
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes.as_ref());
         let (mut rows, mut seen) = (Vec::new(), std::collections::HashMap::new());
-        for (line, number) in text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\r', '\n']).zip(1..) {
+        for (line, number) in text.replace("\r\n", "\n").split(['\r', '\n']).zip(1..) {
             if line.contains('\0') {
                 return Err((number, "this is not UTF-8 text".into()));
             }
@@ -206,7 +212,7 @@ impl fmt::Display for Table {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "# link      ranks  collective      from  plan")?;
         for Row { link, ranks, kind, from, advice } in &self.0 {
-            let link = LINKS.iter().find(|it| it.1 == *link).map_or("any", |it| it.0);
+            let link = link_name(*link);
             let ranks = ranks.map_or("any".into(), |ranks| ranks.to_string());
             let power = if *from == 0 { 0 } else { (from.trailing_zeros() as usize / 10).min(3) };
             let from = format!("{}{}", from >> (10 * power), ["", "K", "M", "G"][power]);
@@ -230,7 +236,7 @@ mod tests {
         let table = Table::parse(SAMPLE).unwrap();
         assert_eq!(table.0[1].advice, Advice { algorithm: Some(Algorithm::TwoHop), packets: None, blocks: Some(12) });
         assert_eq!((table.0.len(), table.0[1].from), (3, 65536));
-        assert_eq!([Table::parse(typed), Table::parse(&table.to_string())], [Ok(table.clone()), Ok(table)]);
+        assert_eq!([Table::parse(typed), Table::parse(table.to_string())], [Ok(table.clone()), Ok(table)]);
     }
 
     #[test]
@@ -248,14 +254,14 @@ mod tests {
             ("c\0p\0u\0", "not UTF-8"),
             ("xgmi 8 all-reduce 65536 slots", "line 2 already"),
         ] {
-            let (line, why) = Table::parse(&format!("{}{row}", SAMPLE.replace('\n', "\r\n"))).unwrap_err();
+            let (line, why) = Table::parse(format!("{}{row}", SAMPLE.replace('\n', "\r\n"))).unwrap_err();
             assert!(line == 4 && why.contains(words), "{row}: line {line}: {why}");
         }
     }
 
     #[test]
     fn the_rows_that_name_a_team_most_closely_count() {
-        let table = Table::parse(&format!("any any all-reduce 1M slots\n{SAMPLE}")).unwrap();
+        let table = Table::parse(format!("any any all-reduce 1M slots\n{SAMPLE}")).unwrap();
         let plan = |ranks, kind, bytes| table.clone().only(Fabric::Xgmi, ranks).at(kind, bytes).to_string();
         assert_eq!(
             [65535, 2 << 20].map(|bytes| plan(8, Kind::AllReduce, bytes)),
