@@ -168,9 +168,10 @@ fn nvidia_peers_over_pcie_leave_atomics_to_the_hosts() {
 
 #[test]
 fn the_kernel_benchmark_checks_and_times_every_call() {
-    let report =
-        tree::succeed(farside().args(["bench", "kernels", "--repeats=2", "--mps=never", "--compiler"]).arg(compiler()));
-    assert_eq!(report.lines().filter(|line| line.starts_with("  2  ")).count(), 11, "{report}");
+    let (folder, mut command) = (tempfile::tempdir().unwrap(), farside());
+    command.args("bench all --faces rocshmem --transports mapped -n 2 --largest 8 --alone --mps never".split(' '));
+    let report = tree::succeed(command.arg("--compiler").arg(compiler()).arg("--out").arg(folder.path()));
+    assert!(report.ends_with("All 36 cells were right on every rank.\n") && !report.contains("floor:"), "{report}");
 }
 
 /// The status of a scene of `faults.cu`, and all that it printed.

@@ -32,7 +32,7 @@ enum Command {
     #[command(args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
     Bench {
         #[command(subcommand)]
-        kernels: Option<kernels::bench::Command>,
+        all: Option<bench::all::Command>,
         #[command(flatten)]
         arguments: Box<bench::Arguments>,
     },
@@ -53,7 +53,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::main(arguments),
         Command::Info(arguments) => info::main(arguments),
         Command::Status(arguments) => status::main(arguments),
-        Command::Bench { kernels: Some(command), .. } => kernels::bench::main(command),
+        Command::Bench { all: Some(command), .. } => bench::all::main(command),
         Command::Bench { arguments, .. } => bench::main(*arguments),
         Command::Compile(arguments) => compile::main(arguments),
         Command::Tune(arguments) => tune::main(arguments),

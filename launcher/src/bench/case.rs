@@ -74,7 +74,7 @@ pub fn name(value: impl ValueEnum) -> String {
 }
 
 /// How a case differs from one aligned call at a time, on buffers that it keeps using.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Twists {
     /// Whether the count is odd, rather than round.
     pub odd: bool,

@@ -2,6 +2,7 @@
 //!
 //! The command starts copies of itself as ranks (`sweep`), and sums up the rows that they leave.
 
+pub mod all;
 mod case;
 mod choice;
 mod contenders;

@@ -21,6 +21,12 @@ const NEAR: f64 = 1.15;
 /// How many of the cases that miss their targets are listed.
 const LISTED: usize = 25;
 
+/// The longest time that meets a target. It is never more than the peer's.
+pub fn allowed(target: f64, peer: Option<f64>, floor: Option<f64>) -> Option<f64> {
+    let near_floor = floor.map(|floor| NEAR * floor);
+    peer.map(|peer| (peer / target).max(near_floor.unwrap_or(0.0)).min(peer)).or(near_floor)
+}
+
 /// One contender's result on one case.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Cell {
@@ -105,8 +111,7 @@ impl Row {
 
     pub fn add(&mut self, cell: Cell) {
         self.cells.push(cell);
-        let (peer, near_floor) = (self.time(PEER), self.time(FLOOR).map(|floor| NEAR * floor));
-        let allowed = peer.map(|peer| (peer / self.target).max(near_floor.unwrap_or(0.0)).min(peer)).or(near_floor);
+        let allowed = allowed(self.target, self.time(PEER), self.time(FLOOR));
         self.distance = self.time(OURS).zip(allowed).map(|(ours, allowed)| ours / allowed);
     }
 

@@ -1,6 +1,5 @@
-//! The commands that run the kernels of `launcher/kernels/` on this node's GPUs.
+//! The command that runs the kernels of `launcher/kernels/` on this node's GPUs.
 
-pub mod bench;
 pub mod check;
 
 use farside::gpu::{self, Runtime};
