@@ -141,6 +141,9 @@ settings! {
     TRANSPORT: Transport = transport, ["FARSIDE_TRANSPORT"], "auto",
         "`auto`, or `tcp`, `verbs` or `plugin` to use that network alone, even within a node.";
 
+    SOCKET_THREADS: Option<u32> = number, ["FARSIDE_SOCKET_THREADS", "NCCL_SOCKET_NTHREADS"], "",
+        "Threads, up to 16, that carry a GPU's large transfers over TCP. By default 1 for a rank with 4 cores, and up to 4 with more.";
+
     NET: String = text, ["NCCL_NET"], "",
         "The one network to use between nodes: `Socket`, `IB`, or the name that a plugin gives itself.";
 

@@ -203,6 +203,36 @@ fn gpu_ranks_without_peer_access_or_on_several_nodes_match_the_reference() {
 }
 
 #[test]
+fn large_transfers_of_gpus_spread_over_several_sockets_whose_threads_end_with_the_world() {
+    let porters = || {
+        let name = |task: std::fs::DirEntry| std::fs::read_to_string(task.path().join("comm")).ok();
+        std::fs::read_dir("/proc/self/task")
+            .unwrap()
+            .flatten()
+            .filter_map(name)
+            .filter(|name| name.contains("porter"))
+            .count()
+    };
+    rig::run(&[("RIG_MULTIPROCESSORS", "3"), ("FARSIDE_SOCKET_THREADS", "2")], || {
+        for nodes in [[0, 1, 2], [0, 1, 1]] {
+            Setup { on_gpu: 0b011, ..Setup::host(&nodes) }.run(|member| {
+                let comm = member.communicator(&Options { plan: Some("chunk=32K".into()), ..Options::default() });
+                member.verify(&comm, &[Kind::AllReduce, Kind::AllToAll].map(|kind| Case::new(kind, 100_001)));
+                member.meet();
+                assert!(porters() >= 4);
+                member.meet();
+                // The root leaves while its data is under way.
+                member.verify(&comm, &[Case::new(Kind::Broadcast, 50_000)]);
+            });
+        }
+        // A thread that has been joined may still be listed for a moment.
+        while porters() > 0 {
+            std::thread::yield_now();
+        }
+    });
+}
+
+#[test]
 fn host_and_gpu_ranks_in_one_team_get_the_same_bits() {
     on_gpus(&[], || {
         random_calls(Setup { on_gpu: 0b101, ..Setup::host(&[0; 4]) }, 20);
@@ -253,6 +283,27 @@ fn a_group_of_many_mixed_collectives_runs_in_order() {
 }
 
 #[test]
+fn hundreds_of_small_collectives_overlap_however_each_rank_groups_them() {
+    let work = |member: &Member| {
+        // The tags wrap in the first group.
+        let options = Options { first_sequence: 2 * u64::from(WIPE_PERIOD) - 30, ..Options::default() };
+        let comm = member.communicator(&options);
+        let case = |seed: u64| {
+            let count = if seed % 41 == 40 { 9000 } else { 1 + seed as usize * 7 % 300 };
+            Case { count, datatype: DataType::Bf16, bias: false, ..Case::random(seed, 3) }
+        };
+        let cases: Vec<_> = (0..if team::on_card() { 2000 } else { 150 }).map(case).collect();
+        cases.chunks([150, 37, 1][member.rank]).for_each(|group| member.verify(&comm, group));
+
+        // Each of these triples what the one before left.
+        let buffer = member.store(&1u64.to_le_bytes(), 0);
+        member.submit(&comm, &[Call::new(Kind::AllReduce, buffer, buffer, 1, DataType::U64); 20]).unwrap();
+        assert_eq!(member.load(buffer, 8), 3u64.pow(20).to_le_bytes());
+    };
+    on_gpus(&[], || [0b111, 0b011].into_iter().for_each(|on_gpu| Setup { on_gpu, ..Setup::host(&[0; 3]) }.run(work)));
+}
+
+#[test]
 fn windows_give_the_same_bits_without_staging() {
     everywhere(3, |member| {
         let comm = member.communicator(&Options { plan: Some("window".into()), ..Options::default() });
@@ -261,7 +312,7 @@ fn windows_give_the_same_bits_without_staging() {
         assert_eq!(comm.describe(&call).algorithm, farside::collective::plan::Algorithm::Window);
         for seed in 0..60 {
             let case = Case::random(seed, 3);
-            member.verify(&comm, &[Case { count: case.count.next_multiple_of(16), skew: [0; 2], ..case }]);
+            member.verify(&comm, &[Case { skew: [0; 2], shift: case.skew[0], ..case }]);
         }
     });
 }

@@ -8,7 +8,7 @@
 //            and atomic_add, _and, _or, _xor, _exchange, _compare (relaxed), on integers in global
 //            memory and at system scope, which reaches other GPUs, CPUs and NICs
 //   pairs    load_pair, store_pair: 16 bytes, of which each half is a relaxed atomic
-//   guarded  load_pair_if, store_pair_if, and the plain load_word_if (else 0) and store_word_if
+//   guarded  load_pair_if, store_pair_if, and the plain load_if (else 0) and store_if of unsigned integers
 //   streams  load_once, store_once: plain accesses to data that is not worth caching; store_kept, to data that is
 #pragma once
 
@@ -35,6 +35,11 @@ struct alignas(16) FARSIDE_MAY_ALIAS Vec {
 
 struct alignas(16) Pair {
   u64 low, high;
+};
+
+template <class T>
+struct FARSIDE_MAY_ALIAS Unit {
+  T bits;
 };
 
 // Keeps an argument out of template deduction.

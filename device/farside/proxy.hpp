@@ -63,12 +63,13 @@ struct Ticket {
 
 // Writes `bytes` from `source`, then sets the word at `signal_offset` of the same segment to `value`.
 // `source` is pinned host memory at the address that the CPU knows it by, unchanged until delivered.
+// `ProxyRequest` explains `words`.
 FARSIDE_DEVICE bool proxy_put_signal(ProxyQueue* queue, const Alarm* alarm, u32 rank, u32 segment, u64 offset,
-                                     const void* source, u64 bytes, u64 signal_offset, u64 value) {
+                                     const void* source, u64 bytes, u64 signal_offset, u64 value, u32 words) {
   Ticket ticket{queue, alarm};
   if (!ticket.claim(Errand::PutSignal, {rank, segment, offset}, bytes)) return false;
   ProxyRequest* request = ticket.request();
-  request->source = u64(source), request->operand = signal_offset, request->value = value;
+  request->source = u64(source), request->operand = signal_offset, request->value = value, request->words = words;
   return ticket.post(false);
 }
 

@@ -76,11 +76,15 @@ struct Accumulator {
   }
 
   // Truncates towards zero. Does nothing to floats, which are scaled instead.
-  FARSIDE_DEVICE void divide(u32 divisor) {
+  FARSIDE_DEVICE Accumulator divided(u32 divisor) const {
+    Accumulator result = *this;
     if constexpr (Element<T>::INTEGER) {
+      // For a byte, a product with this is exact.
+      const float inverse = 1.0005f / float(divisor);
       FARSIDE_UNROLL
-      for (u32 i = 0; i < COUNT; i++) value[i] = Wide(value[i] / i32(divisor));
+      for (u32 i = 0; i < COUNT; i++) result.value[i] = sizeof(T) == 1 ? Wide(i32(float(value[i]) * inverse)) : Wide(value[i] / i32(divisor));
     }
+    return result;
   }
 
   FARSIDE_DEVICE Bits bits() const {

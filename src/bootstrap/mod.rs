@@ -13,12 +13,12 @@ mod rendezvous;
 mod switchboard;
 mod table;
 
-pub use frame::{Keeper, MAX_HEAD};
+pub use frame::{Keeper, LARGE, MAX_HEAD};
 pub use handshake::random;
 pub use id::UniqueId;
 pub use interface::place_in;
 pub use job::Job;
 pub use link::{Haste, Landing, Link};
-pub use mesh::{Joining, Letter, Mesh, Service};
+pub use mesh::{Joining, Letter, Mesh, Porter, Service};
 pub use message::{Card, decode, digest, encode};
 pub use process::{Origin, Socket, spawn};

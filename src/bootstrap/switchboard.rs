@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::sync::Arc;
@@ -143,6 +143,11 @@ impl Switchboard {
         let handshake =
             Handshake::new(&self.secret, name, link.callee.is_some(), self.rank).map_err(io::Error::other)?;
         link.attach(socket, handshake)
+    }
+
+    /// Another event loop for the same rank, which listens at a port of `ip`.
+    pub fn listen_again(&self, ip: IpAddr) -> Result<(Operator, SocketAddr)> {
+        Operator::listen((ip, 0).into(), self.secret, 0, self.rank)
     }
 
     /// The links to members of the job.

@@ -3,7 +3,6 @@
 //! Packets never cross a network, so all ranks are on one node and a position is a rank.
 
 use crate::device::Ptr;
-use crate::device::element::Op;
 use crate::device::plan::*;
 
 /// The burst that does what `steps` do.
@@ -26,6 +25,7 @@ pub(super) fn lower(task: &Task, steps: &[Step]) -> Burst {
             bytes,
             total: if each { total as u32 } else { bytes },
             ring: ring.into(),
+            cell: 0,
             offsets,
         }
     };
@@ -46,12 +46,12 @@ pub(super) fn lower(task: &Task, steps: &[Step]) -> Burst {
             }
         }
     }
+    burst.send.cell = task.cell;
     burst
 }
 
-/// Whether the kernel for small calls can run it: see `device/farside/executor/packets.hpp`.
-pub(super) fn is_quick(task: &Task, burst: &Burst) -> bool {
+/// Whether all its words are aligned and have 8 bytes.
+pub(super) fn is_whole(task: &Task, burst: &Burst) -> bool {
     let places = [burst.send.buffer, burst.gather.buffer, burst.source, burst.dest, burst.copy_from, burst.copy_to];
-    let bits = places.iter().fold(task.stride | task.total, |bits, place| bits | place.0 as u64);
-    bits.is_multiple_of(8) && task.op != Op::PreMulSum
+    places.iter().fold(task.stride | task.total, |bits, place| bits | place.0 as u64).is_multiple_of(8)
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::call::Kind;
 use super::plan::Algorithm;
-use crate::device::plan::{MAX_BLOCKS, MAX_SLOTS, NEAR};
+use crate::device::plan::{CELLS, MAX_BLOCKS, MAX_SLOTS, NEAR};
 
 /// What joins a team's ranks. A team is planned for the last of these that any pair has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -42,6 +42,10 @@ pub struct Costs {
     pub blocks: usize,
     /// KiB that a block should move in one step: more hides the fence, less stays in the cache.
     step: usize,
+    /// KiB that are worth a step of their own, and over a network a message to each peer.
+    least: usize,
+    /// Whether all of a rank's links are one.
+    shared: bool,
     /// Slots for each block when all pairs are busy: two hide a hop, one halves what the cache must hold.
     depth: usize,
     /// KiB of slots for one ring and parity, over all peers.
@@ -67,9 +71,10 @@ impl Fabric {
             Self::Xgmi => (Some(2.0), 4.5, 2.0, 48.0, 15.0, 56, 128, 2, 8192, 2048),
             Self::Pcie => (Some(2.5), 5.0, 2.0, 12.0, 15.0, 8, 256, 2, 8192, 2048),
             Self::HostMemory => (Some(3.0), 5.0, 3.0, 8.0, 10.0, 8, 256, 2, 2048, 256),
-            Self::Network => (None, 25.0, 1.0, 3.0, 10.0, 4, 512, 2, 2048, 0),
+            Self::Network => (None, 25.0, 1.0, 3.0, 10.0, 8, 512, 2, 4096, 0),
         };
-        Costs { packet_hop, slot_hop, packet_factor, link, block, blocks, step, depth, slots, packets }
+        let (least, shared) = if self == Self::Network { (64, true) } else { (8, false) };
+        Costs { packet_hop, slot_hop, packet_factor, link, block, blocks, step, least, shared, depth, slots, packets }
     }
 }
 
@@ -238,6 +243,12 @@ impl Planner {
         Choice { microseconds, ..self.cut(kind, algorithm, packets, bytes) }
     }
 
+    /// The size of a cell if the packets of `choice` fit in one, else 0. CPUs gain nothing by cells.
+    pub fn cell(&self, choice: &Choice) -> usize {
+        let cell = self.packet_bytes / CELLS as usize / GRAIN * GRAIN;
+        if choice.packets && self.brief_bytes == 0 && 2 * choice.stride <= cell { cell } else { 0 }
+    }
+
     /// A copy within one rank.
     pub fn local(&self, bytes: usize) -> Choice {
         self.cut(Kind::Send, Algorithm::Window, false, bytes)
@@ -272,6 +283,7 @@ impl Planner {
         };
         let Costs { packet_hop, slot_hop, packet_factor, .. } = self.costs;
         let (hop, factor) = if packets { (packet_hop.unwrap_or(f32::MAX), packet_factor) } else { (slot_hop, 1.0) };
+        let link = if self.costs.shared { link * peers } else { link };
         let slowest = f32::max(link / self.costs.link, rank / (self.costs.block * self.blocks as f32));
         hops * hop + factor * bytes as f32 * slowest / 1e3
     }
@@ -284,7 +296,8 @@ impl Planner {
         let (least, most) = if packets {
             (1024, usize::MAX)
         } else if algorithm == Algorithm::Window {
-            (4096, 1 << 30)
+            // Ranks pass on what the root has written while it writes more.
+            (4096, if kind == Kind::Broadcast && self.size > 2 { self.costs.step << 9 } else { 1 << 30 })
         } else {
             let depth = self.tuning.depth.unwrap_or(match (kind, algorithm) {
                 // Its second hop already shows that the slot of its first is free.
@@ -295,7 +308,7 @@ impl Planner {
             slots = depth.saturating_mul(self.blocks).clamp(1, slots).min(self.slot_bytes / GRAIN);
             let wanted = self.tuning.chunk.unwrap_or((self.costs.step << 10) / fan);
             // A power of two keeps all of a block's waves busy to the end of a step.
-            (8192 / fan, 1 << wanted.min(self.slot_bytes / slots).max(GRAIN).ilog2())
+            ((self.costs.least << 10) / fan, 1 << wanted.min(self.slot_bytes / slots).max(GRAIN).ilog2())
         };
         let least = if packets { self.tuning.chunk.unwrap_or(least).min(self.packet_bytes) } else { least };
         let blocks = self.blocks.min(slots);

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::batch::Batches;
 use super::brief::Brief;
 use super::call::{Call, Kind};
 use super::communicator::{Books, Communicator};
@@ -201,6 +202,7 @@ impl Communicator {
             (Planning { staging: &self.staging, windows }, (&streams[0], &streams[1..]));
         others.iter().try_for_each(|&other| order.link(other, stream))?;
         launcher.clear();
+        let batches = Batches::new(planning, calls);
         order.run(stream, |mut overlaps| {
             // SAFETY: the caller's promise.
             let mut flush = |launcher: &mut Launcher| unsafe { launcher.flush(stream, &mut overlaps) };
@@ -209,7 +211,7 @@ impl Communicator {
                     (planning.task(call, &mut desk.steps), index.checked_sub(1).map(|index| &calls[index]));
                 let reduces = (call.kind.reduces() || call.kind == Kind::Recv && task.0.role == Role::Local)
                     .then_some(call.datatype);
-                if !self.joins(launcher, before, (call, &task.0, &desk.steps)) {
+                if !joins(launcher, before, (call, &task.0, &desk.steps), |count| batches.admits(index, count)) {
                     flush(launcher)?;
                 }
                 launcher.push(task, &desk.steps, reduces)?;
@@ -223,18 +225,25 @@ impl Communicator {
         })?;
         others.iter().try_for_each(|&other| order.link(stream, other))
     }
+}
 
-    /// Whether a task can go in the same launch as the call `before` it.
-    fn joins(&self, launcher: &Launcher, before: Option<&Call>, (call, task, steps): (&Call, &Task, &[Step])) -> bool {
-        match (before.map(|before| before.kind.is_pairwise()), call.kind) {
-            (None, _) => true,
-            // A send leaves room for the receive of its shift: apart, a ring of sends could wait for ever.
-            (Some(true), Kind::Send) => launcher.fits(2, 2, None),
-            (Some(true), _) => launcher.fits(1, 1, None),
-            (Some(false), kind) => {
-                task.role == Role::Collective && launcher.fits(1, steps.len(), kind.reduces().then_some(call.datatype))
-            }
-        }
+/// Whether a task can go in the same launch as the call `before` it. `overlaps` says whether it may run beside so many
+/// of the calls before it.
+fn joins(
+    launcher: &Launcher,
+    before: Option<&Call>,
+    (call, task, steps): (&Call, &Task, &[Step]),
+    overlaps: impl Fn(usize) -> bool,
+) -> bool {
+    let fits = || launcher.fits(1, steps.len(), call.kind.reduces().then_some(call.datatype));
+    match (before.map(|before| before.kind.is_pairwise()), call.kind) {
+        (None, _) => true,
+        // A send leaves room for the receive of its shift: apart, a ring of sends could wait for ever.
+        (Some(true), Kind::Send) => launcher.fits(2, 2, None),
+        (Some(true), _) => launcher.fits(1, 1, None),
+        (Some(false), _) if task.role != Role::Collective => false,
+        (Some(false), _) if task.packets => launcher.has_cell() && fits() && overlaps(launcher.bursts()),
+        (Some(false), _) => launcher.bursts() == 0 && fits(),
     }
 }
 

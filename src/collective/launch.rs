@@ -21,18 +21,20 @@ use crate::gpu::{Function, Gpu, GpuId, Stream, Unit};
 use crate::world::World;
 use crate::{Error, Result};
 
-/// A macro of `executor.hpp`, and the kernels that it defines: for any launch, and for quick bursts.
-type Family = (&'static str, &'static [&'static str]);
-const FLAT: Family = ("FARSIDE_EXECUTOR", &["farside_execute", "farside_burst"]);
-const TIERED: Family = ("FARSIDE_TIERS", &["farside_tiers"]);
-
 /// The executor's kernels for each [`DataType`] in turn: those of tiered teams, or of all others.
 pub fn units(tiered: bool) -> Vec<Unit<'static>> {
     const TYPES: [&str; DataType::ALL.len()] =
         ["i8", "u8", "i32", "u32", "i64", "u64", "F16", "float", "double", "Bf16", "E4m3", "E5m2"];
-    let (family, entries) = if tiered { TIERED } else { FLAT };
-    let source = |name| format!("#include \"farside/executor.hpp\"\nusing namespace farside;\n{family}({name})\n");
-    TYPES.iter().flat_map(|name| entries.iter().map(move |entry| Unit { source: source(name), entry })).collect()
+    let entries = if tiered { &["farside_tiers"][..] } else { &["farside_execute", "farside_burst", "farside_bursts"] };
+    // A source for each keeps more cores busy. The macro that defines a kernel has its name.
+    let unit = |name, entry: &'static str| Unit {
+        source: format!(
+            "#include \"farside/executor.hpp\"\nusing namespace farside;\n{}({name})\n",
+            entry.to_uppercase()
+        ),
+        entry,
+    };
+    TYPES.iter().flat_map(|name| entries.iter().map(move |entry| unit(name, entry))).collect()
 }
 
 /// Loads them once for each GPU, with its first communicator: a later load could wait behind a spinning kernel.
@@ -80,6 +82,7 @@ struct Track {
     wanted: usize,
     limit: usize,
     bytes: u64,
+    blocks: usize,
 }
 
 /// One communicator's launch under construction.
@@ -97,8 +100,10 @@ pub(super) struct Launcher {
     used: usize,
     tracks: Vec<Track>,
     datatype: Option<DataType>,
-    /// The threads that each block needs, while every track is one quick burst.
-    quick: Option<usize>,
+    /// Whether every track is one burst.
+    quick: bool,
+    /// Whether the kernel for plain bursts can run them too.
+    plain: bool,
 }
 
 impl Launcher {
@@ -153,7 +158,8 @@ impl Launcher {
             tracks,
             datatype: None,
             tables,
-            quick: Some(0),
+            quick: true,
+            plain: true,
         })
     }
 
@@ -196,7 +202,17 @@ impl Launcher {
             && (reduces.is_none() || self.datatype.is_none() || reduces == self.datatype)
     }
 
-    /// Adds a task, after those of the same role and peer.
+    /// How many tasks it holds, if each is a burst on a track of its own; else 0.
+    pub fn bursts(&self) -> usize {
+        if self.quick { self.tracks.len() } else { 0 }
+    }
+
+    /// Whether one more collective could run beside those.
+    pub fn has_cell(&self) -> bool {
+        self.bursts() < self.budget.min(CELLS as usize)
+    }
+
+    /// Adds a task, after those of the same role and peer. Collectives by packets run side by side instead.
     pub fn push(
         &mut self,
         (task, reach): (Task, Option<Reach>),
@@ -207,11 +223,12 @@ impl Launcher {
             return Err(Error::Usage(format!("a plan of {} steps does not fit in a launch", steps.len())));
         }
         let at = self.used;
-        let burst = task.packets.then(|| burst::lower(&task, steps));
+        let burst = task.packets.then(|| Burst { earlier: self.tracks.len() as u8, ..burst::lower(&task, steps) });
         let plan = burst.as_ref().map_or(bytes_of(steps), |burst| bytes_of(std::slice::from_ref(burst)));
         let peer = if task.role == Role::Collective { 0 } else { reach.map_or(task.peer.into(), |reach| reach.entry) };
         let key = (task.role, peer);
         let known = self.tracks.iter().position(|track| track.key == key);
+        let known = known.filter(|_| !task.packets || task.role != Role::Collective);
         let reach = reach.zip(self.tiers).map(|(mut reach, tables)| {
             (reach.ways, reach.owners) = tables;
             if reach.way.room == 0 {
@@ -229,18 +246,24 @@ impl Launcher {
         }
         self.used = (at + words.len()).next_multiple_of(2);
         self.datatype = self.datatype.or(reduces);
-        let is_quick = burst.is_some_and(|burst| burst::is_quick(&task, &burst));
-        let threads = task.stride.min(task.chunk.into()) as usize / 8;
-        self.quick = self.quick.filter(|_| is_quick).map(|most| most.max(threads));
+        self.quick &= task.packets && known.is_none();
+        let alone = task.role != Role::Collective || self.tracks.is_empty();
+        self.plain &= burst.is_some_and(|burst| burst::is_whole(&task, &burst)) && !task.meets && alone;
 
-        let own =
-            Track { key, head: at, tail: at, wanted: task.blocks.into(), limit: task.slots.into(), bytes: task.total };
+        let own = Track {
+            key,
+            head: at,
+            tail: at,
+            wanted: task.blocks.into(),
+            limit: task.slots.into(),
+            bytes: task.total,
+            blocks: 1,
+        };
         let Some(index) = known else {
             self.tracks.push(own);
             return Ok(());
         };
         let old = self.tracks[index];
-        self.quick = None;
         self.task_at(old.tail).next = at as u16;
         let (wanted, limit) = (old.wanted.max(own.wanted), old.limit.min(own.limit));
         self.tracks[index] = Track { head: old.head, wanted, limit, bytes: old.bytes.saturating_add(own.bytes), ..own };
@@ -255,7 +278,20 @@ impl Launcher {
     /// Forgets what was pushed.
     pub fn clear(&mut self) {
         self.tracks.clear();
-        (self.used, self.datatype, self.quick) = (0, None, Some(0));
+        (self.used, self.datatype, self.quick, self.plain) = (0, None, true, true);
+    }
+
+    /// Every track has a block, so that none waits for another. Each further one goes where a block has most to do.
+    fn share_blocks(&mut self) {
+        if let [only] = &mut self.tracks[..] {
+            return only.blocks = self.budget.min(only.wanted).min(only.limit);
+        }
+        for _ in self.tracks.len()..self.budget {
+            let open = self.tracks.iter_mut().filter(|track| track.blocks < track.wanted.min(track.limit));
+            let load = |track: &Track| track.bytes as f32 / track.blocks as f32;
+            let Some(busiest) = open.max_by(|a, b| load(a).total_cmp(&load(b))) else { break };
+            busiest.blocks += 1;
+        }
     }
 
     /// Launches what was pushed, if anything. With `overlaps`, that may precede the end of the stream's last kernel.
@@ -266,29 +302,26 @@ impl Launcher {
         if self.tracks.is_empty() {
             return Ok(());
         }
-        // Every track has a block, so that none waits for another. The rest go by bytes.
-        let spare = self.budget.saturating_sub(self.tracks.len()) as f64;
-        let bytes: f64 = self.tracks.iter().map(|track| track.bytes as f64).sum();
-        let mut first = 0;
+        self.share_blocks();
+        let (mut first, mut words) = (0, 1);
         for index in 0..self.tracks.len() {
-            let track = self.tracks[index];
-            let share = 1 + (spare * (track.bytes as f64 / bytes)) as usize;
-            let blocks = share.min(track.wanted).min(track.limit);
+            let track @ Track { blocks, .. } = self.tracks[index];
             self.launch.tracks[first..first + blocks].fill((track.head / 2) as u8);
             let mut at = Some(track.head);
             while let Some(task) = at.map(|word| self.task_at(word)) {
                 (task.first_block, task.blocks) = (first as u16, blocks as u16);
+                words = words.max((task.stride as usize).div_ceil(8 * blocks));
                 at = (task.next != 0).then_some(task.next.into());
             }
             first += blocks;
         }
-        self.launch.tracked = self.tracks.len() > 1;
+        self.launch.others = (self.tracks.len() - 1) as u8;
         // A burst has a thread for each word, and every block a wave more as its clerk.
         let (wave, most) = (self.gpu.info().wave, self.workers);
-        let threads = self.quick.map_or(most, |words| words.clamp(1, most).next_multiple_of(wave)) + wave;
+        let threads = wave + if self.quick { words.min(most).next_multiple_of(wave) } else { most };
         let each = self.kernels.len() / DataType::ALL.len();
-        let mut kernel =
-            self.kernels[each * self.datatype.unwrap_or(DataType::F32) as usize + usize::from(self.quick.is_some())];
+        let mut kernel = self.kernels[each * self.datatype.unwrap_or(DataType::F32) as usize
+            + if self.quick { 2 - usize::from(self.plain) } else { 0 }];
         kernel.overlaps = std::mem::replace(overlaps, true);
         let args = &bytes_of(std::slice::from_ref(&*self.launch))[..offset_of!(Launch, body) + 8 * self.used];
         // SAFETY: the argument is the kernel's, and the caller vouches for the buffers.

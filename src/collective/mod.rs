@@ -1,5 +1,6 @@
 //! Collectives as plans: the algorithms, the choice among them, their checker and their two executors.
 
+mod batch;
 mod brief;
 mod burst;
 mod call;

@@ -152,12 +152,11 @@ pub fn build(shape: Shape, layout: &Layout, rank: Rank, steps: &mut Vec<Step>) {
     steps.clear();
     Builder { shape, layout, me: layout.position(rank), steps }.build(rank);
     complete(steps);
-    // A last step that receives can wait a round, which scratch and windows have no room for.
+    // A last step that receives can wait a round, which scratch has no room for.
     // One that also sends then keeps more in the cache, which pays only in a small team.
     if let [_, .., last] = &mut steps[..]
         && last.from.count > 0
         && (last.to.count == 0 || layout.size() <= 4)
-        && shape.algorithm != Algorithm::Window
         && layout.nodes().len() == 1
     {
         last.flags |= LAGS;
@@ -320,7 +319,10 @@ impl Builder<'_> {
     /// power of two below the count, which is where recursive halving and doubling split too.
     fn fold_nodes(&mut self, nodes: Range<usize>, slice: u16, level: u16) {
         let step = Step { extent: slice, dest: scratch(level), ..IDLE };
-        if nodes.len() > 1 {
+        let scales = matches!(self.shape.op, Op::Avg | Op::PreMulSum);
+        let node = self.layout.nodes()[nodes.start].start..self.layout.nodes()[nodes.end - 1].end;
+        // Two nodes of one rank each have nothing to round before they combine, unless they scale.
+        if nodes.len() > 1 && (node.len() > 2 || scales) {
             let middle = nodes.start + nodes.len().next_power_of_two() / 2;
             self.fold_nodes(nodes.start..middle, slice, level);
             self.fold_nodes(middle..nodes.end, slice, level + 1);
@@ -332,10 +334,9 @@ impl Builder<'_> {
                 ..step
             });
         }
-        let node = self.layout.nodes()[nodes.start].clone();
         let (source, own) =
             if node.contains(&self.me) { (input(slice), (self.me - node.start) as u16) } else { (ABSENT, NONE) };
-        let flags = if matches!(self.shape.op, Op::Avg | Op::PreMulSum) { SCALE } else { 0 };
+        let flags = if scales { SCALE } else { 0 };
         self.steps.push(Step {
             sources: node.len() as u16,
             from: peers(node, [self.me; 2]),

@@ -3,13 +3,15 @@
 //! A mailbox has six areas: three rings, for even and for odd calls. Every collective hears from
 //! every peer, so when one starts, the areas of its parity are free without anyone asking. In a tiered team the peers
 //! are the rank's positions, and messages have mailboxes apart: see `tiers/pool.rs`.
+//!
+//! Signatures and small packets go round the cells of their areas, so that small calls can overlap: see `batch.rs`.
 
 use super::cost::{Fabric, Planner, Tuning};
 use super::layout::Layout;
 use super::tiers::{HEAD, Pool, Sizes, Tiers};
 use super::tuning::Rules;
 use crate::device::Ptr;
-use crate::device::plan::{Area, MAX_PEERS, NONE, PAIR_RING, Peer};
+use crate::device::plan::{Area, CELLS, MAX_PEERS, NONE, PAIR_RING, Peer};
 use crate::gpu::Link;
 use crate::world::{Region, Segment, Team};
 use crate::{Error, Rank, Result};
@@ -90,7 +92,7 @@ impl Staging {
             let sees = |from: Rank, to: Rank| !all[from.index()].3.contains(&to);
             x.gpu.is_some() && y.gpu.is_some() && x.node == y.node && sees(a, b) && sees(b, a)
         };
-        let slots_at = (size_of::<Area>() + planner.packet_bytes).next_multiple_of(512);
+        let slots_at = (size_of::<Area>() + planner.packet_bytes + 32 * CELLS as usize).next_multiple_of(512);
         let area = if pool.is_some() { HEAD } else { slots_at + planner.slot_bytes.next_multiple_of(512) };
         let (me, mailbox) = (team.rank(), 2 * (PAIR_RING as usize + 1) * area);
         // The mailboxes in the host's segment and in the GPU's, the GPU executor's state, and a block's scratch.

@@ -22,7 +22,7 @@ impl Planning<'_> {
     /// The windows that a window plan for `call` would use, and a digest of the places in them.
     fn windows(&self, call: &Call) -> Option<([Ptr<u64>; 2], u64)> {
         let size = self.staging.layout.size();
-        if self.windows.is_empty() || !Algorithm::Window.serves(call.kind, size) || !call.bytes().is_multiple_of(16) {
+        if self.windows.is_empty() || !Algorithm::Window.serves(call.kind, size) {
             return None;
         }
         let (mut tables, mut digest) = ([Ptr::NULL; 2], 0u64);
@@ -82,7 +82,7 @@ impl Planning<'_> {
             let (task, reach) = self.bias(&Call { bias: call.input, ..*call }, steps);
             return (Task { op: call.reduction.op, ..task }, reach);
         }
-        let Staging { layout, pool, .. } = self.staging;
+        let Staging { layout, pool, planner, .. } = self.staging;
         let (size, role, op) = (layout.size(), self.role(call), call.op());
         let windows = self.windows(call);
         let choice = self.choose_with(call, windows.is_some());
@@ -110,6 +110,7 @@ impl Planning<'_> {
                 _ => 0,
             },
             windows,
+            cell: planner.cell(&choice) as u32,
             ..local(call, choice)
         };
         let reach = pool.as_ref().map(|pool| self.reach(pool, call, &choice, &mut task));
@@ -119,7 +120,8 @@ impl Planning<'_> {
     /// Fits a task to tiers, and gives what it needs besides.
     fn reach(&self, pool: &Pool, call: &Call, choice: &Choice, task: &mut Task) -> Reach {
         let (layout, bytes) = (&self.staging.layout, call.bytes());
-        let reach = Reach { piece: task.chunk, ranks: layout.size() as u32, ..Reach::default() };
+        let reach =
+            Reach { piece: task.chunk, ranks: layout.size() as u32, near: pool.seat.near as u16, ..Reach::default() };
         if task.role != Role::Collective {
             let entry = layout.position(call.root);
             task.peer = mail_position(pool) as u16;
@@ -141,7 +143,7 @@ impl Planning<'_> {
             _ => {}
         }
         let (piece, pieces) = (cut.piece as u32, pool.tiers.whole().pieces() as u32);
-        Reach { block: bytes as u64, piece, pieces, near_slots: cut.near_slots as u32, ..reach }
+        Reach { block: bytes as u64, piece, pieces, near_slots: cut.near_slots as u16, ..reach }
     }
 
     /// The task that adds the bias of `call` to its output.
@@ -168,6 +170,7 @@ fn local(call: &Call, choice: Choice) -> Task {
         rounds: choice.rounds as u32,
         slots: choice.slots as u16,
         steps: 1,
+        cell: 0,
         peer: 0,
         tally: 0,
         next: 0,

@@ -37,10 +37,10 @@ impl Mapped {
         Some(Self { id: segment.id(), range: base..base + bytes, deltas, on_gpu: None })
     }
 
-    /// The offset of a range that lies in it and is aligned for a window plan.
+    /// The offset of a range that lies in it.
     pub fn offset_of(&self, address: usize, bytes: usize) -> Option<usize> {
         let inside = self.range.contains(&address) && bytes <= self.range.end - address;
-        (inside && address.is_multiple_of(16)).then(|| address - self.range.start)
+        inside.then(|| address - self.range.start)
     }
 
     /// The table of deltas, where this rank's executor can read it.

@@ -24,6 +24,8 @@ mirror! { "plan" uses "alarm", "element", "proxy";
         BODY_WORDS: u32 = 468;
         /// Most ranks that use packets with a GPU. A launch names their mailboxes in its arguments.
         NEAR: u32 = 8;
+        /// Places in an area that the signatures and packets of small calls go round, and most such calls in a launch.
+        CELLS: u32 = 16;
         /// An offset past every buffer of packets.
         NO_WAY: u32 = 1 << 30;
         /// No position, rank or slice.
@@ -161,7 +163,9 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             /// How many ranks the team has.
             ranks: u32,
             /// Chunks that a ring within the node holds.
-            near_slots: u32,
+            near_slots: u16,
+            /// How many positions are on this node.
+            near: u16,
             /// For a message, its peer's place in the layout. `Launch::peers` has all those after the positions.
             entry: u32,
             /// For a message, its way. Without room, the slots are a lane of the receiver's, who says which.
@@ -178,6 +182,8 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             total: u32,
             /// Which ring.
             ring: u32,
+            /// The task's, where the kernel looks first.
+            cell: u32,
             /// Where each position's slice starts; `NO_WAY` if it takes no part.
             offsets: [u32; NEAR as usize],
         }
@@ -197,6 +203,8 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             dests: u8,
             /// The fold's flags.
             flags: u8,
+            /// How many collectives run beside it in its launch with a lower number.
+            earlier: u8,
             /// This rank's own source; null in a relay.
             source: Ptr<u8>,
             /// Where this rank keeps the result, or null.
@@ -225,6 +233,8 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             slots: u16,
             /// How many steps there are.
             steps: u16,
+            /// The size of a cell, if its packets fit in one; else 0, and they start where the first does.
+            cell: u32,
             /// What all ranks must agree on, and this rank's factor. See `collective::signature`.
             signature: [u64; 4],
             /// For input and output, what to add to an address to reach the same place at each position.
@@ -260,7 +270,8 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             /// In the first area of `PAIR_RING`, the first word counts the messages that the peer has received. The
             /// second grants a lane: 1 more than the message's number, above 24 bits of its offset in units of 256.
             finished: [AtomicU64; 16],
-            /// The sender's signature, with the low bits of the call's number in each word's top byte.
+            /// The sender's signature, with the low bits of the call's number in each word's top byte. Only tiered teams
+            /// and those of CPUs have it here; the others have one for each cell, just below the slots.
             signature: [AtomicU64; 4],
         }
         /// The way to one position.
@@ -301,8 +312,8 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             size: u16,
             /// This rank's position.
             me: u16,
-            /// Whether `tracks` is in use. If not, every block starts at word 0.
-            tracked: bool,
+            /// How many tracks follow the first. Without any, `tracks` is not in use.
+            others: u8,
             /// The most blocks that a track can have.
             copies: u8,
             /// Chunks of scratch that each block has.

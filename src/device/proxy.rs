@@ -54,7 +54,10 @@ mirror! { "proxy";
             /// The target's rank in the world.
             rank: u32,
             /// The target's segment.
-            segment: u64,
+            segment: u32,
+            /// For [`Errand::PutSignal`], unless 0: where four words go first. Their source lies as far from `source` as
+            /// they do from `offset`.
+            words: u32,
             /// Where in that segment.
             offset: u64,
             /// How much.

@@ -6,6 +6,7 @@ mod pinned;
 mod region;
 
 pub use allocator::Allocator;
+pub(crate) use host::Mapping;
 pub use host::{MAX_ALIGN, alignment_of, available as available_host_memory, page};
 pub use pinned::Hold;
 pub use region::{Place, Region, Share};

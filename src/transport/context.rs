@@ -160,6 +160,7 @@ impl Context {
     }
 
     /// Like [`put_ahead`](Self::put_ahead), but a network may read `data` after the call, and so neither copies nor waits.
+    /// Only a quiet is sure to order it.
     ///
     /// # Safety
     /// `data` stays as it is until it has arrived.

@@ -9,6 +9,7 @@ mod questions;
 mod route;
 mod segment;
 mod sockets;
+mod streams;
 pub mod verbs;
 pub mod watched;
 mod wire;
@@ -58,7 +59,8 @@ pub trait Network: Send + Sync {
     fn put_ahead(&self, to: Rank, at: Location, data: &[u8], signal: Option<(Location, Atomic)>) -> Result<()> {
         self.put(to, at, data, signal)
     }
-    /// Like [`put_ahead`](Self::put_ahead), but `data` may be read after the call.
+    /// Like [`put_ahead`](Self::put_ahead), but `data` may be read after the call. A large one may be overtaken by
+    /// anything but a flush.
     ///
     /// # Safety
     /// `data` stays as it is until it has arrived.

@@ -14,7 +14,7 @@ use crate::{Error, Rank, Result};
 pub const PIECE: usize = 1 << 20;
 
 /// The head of a message. A request with a `ticket` is answered under that ticket.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Head {
     /// The body is the data.
     Put {

@@ -200,9 +200,9 @@ impl Server {
         crate::fault::Point::Proxy.reach();
         let (slot, context) = (self.slot(ticket), &self.context);
         // SAFETY: the request has been posted, so it and its bounce slots are the host's for now. A reply is its value.
-        let (ProxyRequest { errand, atomic: op, rank, segment, offset, source, operand, value, .. }, reply) =
+        let (ProxyRequest { errand, atomic: op, rank, segment, words, offset, source, operand, value, .. }, reply) =
             unsafe { (slot.read(), &raw mut (*slot).value) };
-        let (segment, rank, offset) = (segment as u32, Rank(rank), offset as usize);
+        let (rank, offset) = (Rank(rank), offset as usize);
         let bounce = (self.pinned.host_address() + (ticket % SLOTS) as usize * BOUNCE) as *mut u8;
         let width = if bytes == 4 { Width::W32 } else { Width::W64 };
         let atomic = |op| Atomic { op, width, value, expected: operand };
@@ -228,9 +228,15 @@ impl Server {
         match errand {
             Errand::Put => put(bounce),
             Errand::PutSignal => {
-                let signal = Some(Signal::set(segment, operand as usize, value));
+                let (set, words) = (|at, value| Some(Signal::set(segment, at, value)), words as usize);
                 // SAFETY: as for `data`.
-                unsafe { context.put_lent(segment, rank, offset, data(source as _), signal) }
+                unsafe {
+                    if words != 0 {
+                        let [first @ .., last] = &*((source as usize + words - offset) as *const [u64; 4]);
+                        context.put_lent(segment, rank, words, bytemuck::bytes_of(first), set(words + 24, *last))?;
+                    }
+                    context.put_lent(segment, rank, offset, data(source as _), set(operand as usize, value))
+                }
             }
             // A word may be a flag, and an atomic releases the puts before it.
             Errand::Store if bytes >= 4 => context.post_atomic_ahead(segment, rank, offset, atomic(Rmw::Swap)),

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use super::streams::Streams;
 use super::{Atomic, Location, Network, Segments, Sockets};
 use crate::bootstrap::{Card, Mesh, digest};
 use crate::health::{Chores, Health};
@@ -165,21 +166,24 @@ struct Backends {
     started: [Option<Arc<dyn Backend>>; 2],
     /// If some peer is reached by TCP. A look at the sockets costs a system call, which other waits are spared.
     mesh: Option<Arc<Mesh>>,
+    streams: Streams,
 }
 
 impl Router {
     /// Starts the networks that the world's cards call for. A failure is told to the peers.
     pub fn start(offers: &Offers, sockets: Sockets, ends: Ends) -> Result<Self> {
-        let backends = Arc::new(Backends::start(offers, &ends).inspect_err(|error| ends.health.fail(error.clone()))?);
+        let backends =
+            Arc::new(Backends::start(offers, &sockets, &ends).inspect_err(|error| ends.health.fail(error.clone()))?);
         if backends.mesh.is_some() || backends.each().next().is_some() {
             ends.health.set_chores(Arc::downgrade(&backends) as _);
         }
         let weak = Arc::downgrade(&backends);
         ends.mesh.answer_calls(Box::new(move |from, topic, request| {
-            let backend = weak.upgrade().and_then(|backends| backends.started.get(topic as usize)?.clone());
-            backend
-                .ok_or_else(|| Error::Usage("it calls on a network that is not in use".into()))?
-                .accept(from, request)
+            let answer = weak.upgrade().and_then(|backends| match backends.started.get(topic as usize) {
+                Some(backend) => Some(backend.as_ref()?.accept(from, request)),
+                None => Some(backends.streams.accept()),
+            });
+            answer.unwrap_or_else(|| Err(Error::Usage("it calls on a network that is not in use".into())))
         }));
         let weak = Arc::downgrade(&backends);
         ends.segments
@@ -201,7 +205,7 @@ impl Router {
 }
 
 impl Backends {
-    fn start(offers: &Offers, ends: &Ends) -> Result<Self> {
+    fn start(offers: &Offers, sockets: &Sockets, ends: &Ends) -> Result<Self> {
         let (me, mut counts) = (ends.mesh.card(), [0usize; 3]);
         for peer in ends.mesh.table().iter().filter(|peer| peer.rank != me.rank && !peer.is_near(me)) {
             let Some(route) = Route::between(me, peer) else {
@@ -230,7 +234,11 @@ impl Backends {
                 started[route as usize] = Some(provider.start(ends)?);
             }
         }
-        Ok(Self { started, mesh: (counts[Route::Tcp as usize] > 0).then(|| ends.mesh.clone()) })
+        Ok(Self {
+            started,
+            mesh: (counts[Route::Tcp as usize] > 0).then(|| ends.mesh.clone()),
+            streams: Streams::new(sockets)?,
+        })
     }
 
     #[inline]
@@ -276,8 +284,14 @@ impl Network for Router {
     }
 
     unsafe fn put_lent(&self, to: Rank, at: Location, data: &[u8], signal: Option<(Location, Atomic)>) -> Result<()> {
+        let by_tcp = self.backend(to).is_none() && !self.sockets.is_near(to);
         // SAFETY: the caller's promise.
-        unsafe { self.to(to).put_lent(to, at, data, signal) }
+        unsafe {
+            if by_tcp && self.backends.streams.put(to, at, data, signal)? {
+                return Ok(());
+            }
+            self.to(to).put_lent(to, at, data, signal)
+        }
     }
 
     fn push(&self) {
@@ -300,10 +314,10 @@ impl Network for Router {
         self.mesh.origin.check()?;
         let alike = |rank: &Rank| std::ptr::addr_eq(self.to(*rank), self.to(first));
         if ranks.iter().all(alike) {
-            return self.to(first).flush(ranks);
+            return self.backends.streams.flush(ranks).and(self.to(first).flush(ranks));
         }
         let (these, others): (Vec<_>, Vec<_>) = ranks.iter().copied().partition(alike);
-        self.to(first).flush(&these).and(self.flush(&others))
+        self.flush(&these).and(self.flush(&others))
     }
 
     fn is_near(&self, rank: Rank) -> bool {

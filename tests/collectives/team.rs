@@ -91,6 +91,8 @@ pub struct Case {
     pub root: usize,
     /// Bytes by which rank 1's input and output are misaligned; other ranks' by multiples of them.
     pub skew: [usize; 2],
+    /// Further bytes, on every rank.
+    pub shift: usize,
     pub in_place: bool,
     pub bias: bool,
     pub harsh: bool,
@@ -108,6 +110,7 @@ impl Case {
             op,
             root: 0,
             skew: [0; 2],
+            shift: 0,
             in_place: false,
             bias: false,
             harsh: false,
@@ -223,7 +226,7 @@ impl Member<'_> {
         let (size, bytes) = (nodes.len(), case.count * case.datatype.bytes());
         let (data, bias) = (case.input(me, size), reference::input(case.datatype, case.count, !case.seed));
         let wanted = case.expected(me, nodes, &bias);
-        let [skew, output_skew] = case.skew.map(|skew| skew * me % 128);
+        let [skew, output_skew] = case.skew.map(|skew| skew * me % 128 + case.shift);
         let (input, output, whole) = if case.in_place && !data.is_empty() && !wanted.is_empty() {
             // The smaller buffer is this rank's block of the larger.
             let longest = data.len().max(wanted.len());

@@ -11,9 +11,10 @@ struct Status {
 };
 
 // Has the proxy send `bytes` at `data` of a peer's mailbox from their local copy, and then set a word.
-FARSIDE_COLD void send_remote(const Launch& launch, const Peer& peer, u32 word, u64 value, u32 data, u32 bytes) {
+// Unless `signature` is 0, the one at that offset goes first.
+FARSIDE_COLD void send_remote(const Launch& launch, const Peer& peer, u32 word, u64 value, u32 data, u32 bytes, u32 signature) {
   proxy_put_signal(launch.proxy, launch.alarm, peer.remote - 1, u32(launch.segment), peer.offset + data,
-                   peer.outbox + data + launch.host_skew, bytes, peer.offset + word, value);
+                   peer.outbox + data + launch.host_skew, bytes, peer.offset + word, value, signature ? u32(peer.offset) + signature : 0);
 }
 
 // Tells the host who passed what, and stops every wait of this rank.
@@ -58,6 +59,7 @@ struct Call {
   u64 sequence;
 
   FARSIDE_DEVICE u32 area(u32 ring) const { return (2 * ring + (u32(sequence) & 1)) * launch.area; }
+  FARSIDE_DEVICE u32 cell() const { return u32(sequence) / 2 % CELLS; }
   FARSIDE_DEVICE bool pairwise() const { return role != Role::Collective; }
   FARSIDE_DEVICE const Reach& reach() const { return *reinterpret_cast<const Reach*>(&task + 1); }
   FARSIDE_DEVICE bool is_mail() const { return TIERED && pairwise(); }
@@ -85,8 +87,8 @@ struct Call {
   }
 
   // Sets a word of a peer's mailbox. A fence by the caller orders it after mapped data.
-  FARSIDE_DEVICE void post(const Peer& peer, u32 word, u64 value, u32 data = 0, u32 bytes = 0) const {
-    if (!MAPPED && peer.remote) send_remote(launch, peer, word, value, data, bytes);
+  FARSIDE_DEVICE void post(const Peer& peer, u32 word, u64 value, u32 data = 0, u32 bytes = 0, bool signs = false) const {
+    if (!MAPPED && peer.remote) send_remote(launch, peer, word, value, data, bytes, signs ? signature_at() : 0);
     else store_relaxed(reinterpret_cast<u64*>(peer.outbox + word), value);
   }
 
@@ -111,7 +113,7 @@ struct Call {
   // The rest is for the last wave of a block, the clerk, whose lanes share the partners.
   FARSIDE_DEVICE u32 first_partner() const { return (pairwise() ? task.peer : 0) + thread_index() % WAVE; }
   FARSIDE_DEVICE u32 partners_end() const { return pairwise() ? task.peer + 1 : launch.size; }
-  FARSIDE_DEVICE u32 signature_at() const { return area(pairwise() ? PAIR_RING : 0) + SIGNATURE; }
+  FARSIDE_DEVICE u32 signature_at() const { return area(pairwise() ? PAIR_RING : 0) + (TIERED ? SIGNATURE : launch.slots_at - 32 * (1 + cell())); }
   FARSIDE_DEVICE u64 stamp() const { return (sequence | 0x80) << 56; }
 
   // The bits of this rank's factor, if the signature does not hold them yet.
@@ -125,17 +127,17 @@ struct Call {
     return factor;
   }
 
+  FARSIDE_DEVICE u64 own_factor(u64 late) const { return widen_factor(task.signature[2] | late, task.signature[3] | late >> 32); }
+
+  // Over a network this only fills the local copy, which leaves with the first data or by `send_signature`.
   FARSIDE_DEVICE void sign(const Peer& peer, u64 factor) const {
     const u64 *own = task.signature, mark = stamp();
     const Pair what{own[0] | mark, own[1] | mark}, where{own[2] | mark | u32(factor), own[3] | mark | factor >> 32};
-    if (MAPPED || !peer.remote) return store_pair(peer.outbox + signature_at(), what), store_pair(peer.outbox + signature_at() + 16, where);
-    if constexpr (!MAPPED) {
-      FARSIDE_NO_UNROLL
-      for (u32 i = 0; i < 4; i++) {
-        const Pair half = i < 2 ? what : where;
-        send_remote(launch, peer, signature_at() + 8 * i, i % 2 ? half.high : half.low, 0, 0);
-      }
-    }
+    store_pair(peer.outbox + signature_at(), what), store_pair(peer.outbox + signature_at() + 16, where);
+  }
+
+  FARSIDE_DEVICE void send_signature(const Peer& peer, u64 factor) const {
+    post(peer, signature_at() + 24, task.signature[3] | stamp() | factor >> 32, signature_at(), 24);
   }
 
   // Waits for the signature of the peer at `position`, compares it, and gives that peer's factor.
@@ -153,19 +155,20 @@ struct Call {
     return widen_factor(where.low, where.high);
   }
 
-  // Makes `next` the number of the track's next call. Each block has read its own copy by now, and
+  // Makes `next` the number of the track's next call. Each of the `blocks` has read its `own` copy by now, and
   // the copies of absent blocks were last read in an earlier launch.
-  FARSIDE_DEVICE void count(u64 next) const {
+  FARSIDE_DEVICE void count(u64 next, u32 own, u32 blocks) const {
     FARSIDE_NO_UNROLL
-    for (u32 i = block + thread_index() % WAVE * task.blocks; i < (is_mail() ? LANE_SLOTS : launch.copies); i += WAVE * task.blocks) numbers()[i] = next;
+    for (u32 i = own + thread_index() % WAVE * blocks; i < (is_mail() ? LANE_SLOTS : launch.copies); i += WAVE * blocks) numbers()[i] = next;
   }
 
   // For the whole block: what the last one to finish does, and the wait for that if the track goes on.
-  FARSIDE_DEVICE bool finish(bool goes_on) const {
+  // Another track may wait for it too, if it is `awaited`.
+  FARSIDE_DEVICE bool finish(bool goes_on, bool awaited = false) const {
     const bool wipes = !TIERED && (u32(sequence) + 2) % WIPE_PERIOD < 2 && role != Role::Send, first = thread_index() == 0;
-    if (!goes_on && !wipes && role != Role::Recv) return true;
+    if (!goes_on && !awaited && !wipes && role != Role::Recv) return true;
     if (!sync()) return false;
-    const bool shared = task.blocks > 1, gated = goes_on && shared;
+    const bool shared = task.blocks > 1, gated = awaited || (goes_on && shared);
     // The next task may read what this one wrote. Pairs with the wait for the gate.
     if (first && gated) fence_release();
     const bool last = first && (!shared || atomic_add(&tally()->arrivals, 1) == task.blocks - 1u);
@@ -178,8 +181,12 @@ struct Call {
     if (last && shared) store_relaxed(&tally()->arrivals, 0);
     if (last && role == Role::Recv) post(launch.peers[entry(task.peer)], 2 * PAIR_RING * launch.area + FINISHED, sequence + 1);
     if (last && gated) store_release(&tally()->gate, sequence + 1);
-    if (first && gated) require(wait_until(launch.alarm, [&] { return load_acquire(&tally()->gate) == sequence + 1; }));
+    if (first && gated && goes_on) require(await_gate(sequence + 1));
     return !goes_on || sync();
+  }
+
+  FARSIDE_DEVICE bool await_gate(u64 number) const {
+    return wait_until(launch.alarm, [&] { return load_acquire(&tally()->gate) == number; });
   }
 };
 }  // namespace farside

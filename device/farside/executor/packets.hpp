@@ -10,10 +10,10 @@
 #include "call.hpp"
 
 namespace farside {
-// `QUICK` promises whole aligned words and no table of factors. `WAYS` is `NEAR`, or 1 for a message.
-template <class T, bool QUICK, u32 WAYS>
+// `WAYS` is `NEAR`, or 1 for a message. `WHOLE` promises aligned words of 8 bytes.
+template <class T, u32 WAYS, bool WHOLE>
 struct Packets {
-  Call<T, QUICK>& call;
+  const Call<T, true>& call;
   const Burst& burst;
   // Counted over the track's blocks, without their clerks.
   const Crew crew;
@@ -25,23 +25,27 @@ struct Packets {
 
   FARSIDE_DEVICE u32 position(u32 i) const { return WAYS == 1 ? call.task.peer : i; }
   FARSIDE_DEVICE u32 tag() const { return u32(call.sequence) | 1u << 31; }
-  FARSIDE_DEVICE u32 packet_at(u32 ring, u32 at) const { return call.area(ring) + u32(sizeof(Area)) + 2 * at; }
+  FARSIDE_DEVICE u32 packet_at(u32 ring, u32 at) const { return call.area(ring) + u32(sizeof(Area)) + call.cell() * burst.send.cell + 2 * at; }
   FARSIDE_DEVICE Pair packet(u64 word) const { return {u32(word) | u64(tag()) << 32, word >> 32 | u64(tag()) << 32}; }
 
   FARSIDE_DEVICE bool has(const Sweep& sweep, u32 i, u32 at) const { return sweep.offsets[position(i)] + at < sweep.total; }
-  FARSIDE_DEVICE u8* address(const Sweep& sweep, u32 i, u32 at) const { return sweep.buffer + (sweep.offsets[position(i)] + at); }
-  FARSIDE_DEVICE u32 remaining(const Sweep& sweep, u32 i, u32 at) const {
-    return least(sweep.total - sweep.offsets[position(i)], sweep.bytes) - at;
+  FARSIDE_DEVICE Place place(const Sweep& sweep, u32 i, u32 at) const {
+    const u32 offset = sweep.offsets[position(i)];
+    return {sweep.buffer + (offset + at), has(sweep, i, at), least(sweep.total - offset, sweep.bytes) - at};
   }
 
-  static FARSIDE_DEVICE u64 load_if(bool wanted, const u8* from, u32 bytes) {
-    if (QUICK) return load_word_if(wanted, from);
-    return wanted ? load_word(from, bytes) : 0;
-  }
-
-  static FARSIDE_DEVICE void store_if(bool wanted, u8* to, u64 word, u32 bytes) {
-    if (QUICK) store_word_if(wanted, to, word);
-    else if (wanted) store_word(to, word, bytes);
+  FARSIDE_DEVICE void load(u64 (&words)[WAYS], const Sweep& sweep, u32 at) const {
+    if (WHOLE) {
+      FARSIDE_EACH(i) words[i] = load_word<true>(place(sweep, i, at));
+    } else if (WAYS == 1 || sweep.total == sweep.bytes) {
+      // All ways that have a word have the same.
+      const u64 word = load_word<false>({sweep.buffer + at, at < sweep.bytes, sweep.bytes - at});
+      FARSIDE_EACH(i) words[i] = word;
+    } else if (((usize(sweep.buffer) | sweep.bytes | sweep.total) & 3) == 0) {
+      FARSIDE_EACH(i) words[i] = load_units<u32>(place(sweep, i, at));
+    } else {
+      FARSIDE_EACH(i) words[i] = load_units<u8>(place(sweep, i, at));
+    }
   }
 
   // Waits for the packet at `at` from each way that is `expected`. The other words are 0.
@@ -71,14 +75,16 @@ struct Packets {
     FARSIDE_NO_UNROLL
     do {
       u64 words[WAYS] = {};
-      FARSIDE_EACH(i) words[i] = load_if(has(sweep, i, at), address(sweep, i, at), remaining(sweep, i, at));
+      load(words, sweep, at);
       if (!number()) return;
       const u32 to = packet_at(sweep.ring, at);
       FARSIDE_EACH(i) store_pair_if(has(sweep, i, at), call.launch.outboxes[position(i)] + to, packet(words[i]));
     } while ((at += crew.threads * 8) < sweep.bytes);
     FARSIDE_NO_UNROLL
-    for (at = crew.thread * 8; WAYS > 1 && at < burst.copied; at += crew.threads * 8)
-      store_if(true, burst.copy_to + at, load_if(true, burst.copy_from + at, burst.copied - at), burst.copied - at);
+    for (at = crew.thread * 8; WAYS > 1 && at < burst.copied; at += crew.threads * 8) {
+      const u64 word = load_word<WHOLE>({burst.copy_from + at, true, burst.copied - at});
+      store_word<WHOLE>({burst.copy_to + at, true, burst.copied - at}, word);
+    }
   }
 
   FARSIDE_DEVICE bool fold(const u64* factors) const {
@@ -86,10 +92,10 @@ struct Packets {
     const u32 me = call.launch.me, size = call.launch.size;
     FARSIDE_NO_UNROLL
     for (u32 at = crew.thread * 8; WAYS > 1 && at < burst.folded; at += crew.threads * 8) {
-      u64 word = load_if(burst.source, burst.source + at, burst.folded - at), words[WAYS];
+      u64 word = load_word<WHOLE>({burst.source + at, bool(burst.source), burst.folded - at}), words[WAYS];
       if (!receive(words, packet_at(0, at), [&](u32 i) { return burst.sources >> i & 1; })) return false;
       Accumulator<T, u64> sum = {};
-      if (QUICK && burst.source && rule.op == Op::Sum) {
+      if (burst.source && rule.op == Op::Sum) {
         FARSIDE_EACH(i) if (i < size) fold_in(sum, i == me ? word : words[i], i == 0, i, Rule{Op::Sum, false, 0, 0, nullptr});
         word = sum.bits();
       } else if (burst.source) {
@@ -102,7 +108,7 @@ struct Packets {
       if (burst.dests) {
         FARSIDE_EACH(i) store_pair_if(burst.dests >> i & 1, call.launch.outboxes[i] + packet_at(1, at), packet(word));
       }
-      store_if(burst.dest, burst.dest + at, word, burst.folded - at);
+      store_word<WHOLE>({burst.dest + at, bool(burst.dest), burst.folded - at}, word);
     }
     return true;
   }
@@ -113,7 +119,7 @@ struct Packets {
     for (u32 at = crew.thread * 8; at < sweep.bytes; at += crew.threads * 8) {
       u64 words[WAYS];
       if (!receive(words, packet_at(sweep.ring, at), [&](u32 i) { return has(sweep, i, at); })) return;
-      FARSIDE_EACH(i) store_if(has(sweep, i, at), address(sweep, i, at), words[i], remaining(sweep, i, at));
+      FARSIDE_EACH(i) if (WHOLE || has(sweep, i, at)) store_word<WHOLE>(place(sweep, i, at), words[i]);
     }
   }
 #undef FARSIDE_EACH

@@ -11,15 +11,51 @@ constexpr u32 ROW = WAVE * 16;
 // Where this thread's first vector lies, if each wave takes `rows` rows at a time.
 FARSIDE_DEVICE u32 first_vector(Crew crew, u32 rows) { return crew.thread / WAVE * rows * ROW + crew.thread % WAVE * 16; }
 
+// A vector at any address, as the aligned words within it and the bytes at either end.
+FARSIDE_DEVICE Vec load_skewed(const u8* at) {
+  const u32 lead = (0 - usize(at)) % 4, trail = (0 - lead) % 4;
+  const u32* const words = reinterpret_cast<const u32*>(at + lead);
+  const u32 first = load_if(lead & 1, at) | load_if(lead & 2, reinterpret_cast<const u16*>(words) - 1) << 8 * (lead & 1);
+  const u32 last = load_if(!lead, words + 3) | load_if(trail & 2, reinterpret_cast<const u16*>(words + 3)) |
+                   load_if(trail & 1, at + 15) << 8 * (trail & 2);
+  const u32 all[] = {u32(u64(first) << (32 - 8 * lead)), load_if(true, words), load_if(true, words + 1), load_if(true, words + 2), last};
+  Vec v;
+  FARSIDE_UNROLL
+  for (u32 i = 0; i < 4; i++) v.word[i] = u32((all[i] | u64(all[i + 1]) << 32) << 8 * lead >> 32);
+  return v;
+}
+
+FARSIDE_DEVICE void store_skewed(u8* at, Vec v) {
+  const u32 lead = (0 - usize(at)) % 4, trail = (0 - lead) % 4;
+  u32* const words = reinterpret_cast<u32*>(at + lead);
+  store_if(lead & 1, at, v.word[0]), store_if(lead & 2, reinterpret_cast<u16*>(words) - 1, v.word[0] >> 8 * (lead & 1));
+  FARSIDE_UNROLL
+  for (u32 i = 0; i < 3; i++) store_if(true, words + i, (v.word[i] | u64(v.word[i + 1]) << 32) >> 8 * lead);
+  store_if(!lead, words + 3, v.word[3]), store_if(trail & 2, reinterpret_cast<u16*>(words + 3), v.word[3] >> 8 * lead);
+  store_if(trail & 1, at + 15, v.word[3] >> 24);
+}
+
 template <u32 COUNT>
 struct Rows {
   Vec row[COUNT];
 
-  // Both handle the rows that start within `bytes`.
+  // All handle the rows that start within `bytes`.
   FARSIDE_DEVICE void load(const u8* from, u32 bytes) {
     FARSIDE_UNROLL
     for (u32 i = 0; i < COUNT; i++)
       if (i * ROW < bytes) row[i] = load_once(from + i * ROW);
+  }
+
+  // Without a branch for any row, so that all are in flight at once. It waits for them.
+  FARSIDE_DEVICE void load_any(const u8* from, u32 bytes) {
+    FARSIDE_UNROLL
+    for (u32 i = 0; i < COUNT; i++) row[i] = load_skewed(from + (i * ROW < bytes ? i * ROW : 0));
+  }
+
+  FARSIDE_DEVICE void store_any(u8* to, u32 bytes) const {
+    FARSIDE_UNROLL
+    for (u32 i = 0; i < COUNT; i++)
+      if (i * ROW < bytes) store_skewed(to + i * ROW, row[i]);
   }
 
   // A result is not read again by this call. A slot is, and should stay in the cache until then.
@@ -36,18 +72,30 @@ struct Rows {
   }
 };
 
-FARSIDE_COLD void carry_loose(u8* to, const u8* from, u32 bytes, Crew crew) { copy(to, from, bytes, crew.thread, crew.threads); }
+// Copies whole vectors to an aligned place, and from one if `ALIGNED`.
+template <bool ALIGNED>
+FARSIDE_DEVICE void carry_rows(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
+  constexpr u32 DEPTH = 8;
+  FARSIDE_NO_UNROLL
+  for (u32 at = first_vector(crew, DEPTH); at < bytes; at += crew.threads * 16 * DEPTH) {
+    Rows<DEPTH> held = {};
+    if (ALIGNED || usize(from) % 16 == 0) held.load(from + at, bytes - at);
+    else held.load_any(from + at, bytes - at);
+    held.store(to + at, bytes - at, result);
+  }
+}
+
+// A step's time is that of the loads that follow each other, so the bytes at either end travel beside the first rows.
+FARSIDE_COLD void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
+  const u32 head = least(u32(0 - usize(to)) % 16, bytes), body = (bytes - head) & ~15u;
+  const u32 at = crew.thread + (crew.thread < head ? 0 : body), edge = load_if(at < bytes, from + at);
+  carry_rows<false>(to + head, from + head, body, result, crew);
+  store_if(at < bytes, to + at, edge);
+}
 
 FARSIDE_DEVICE void carry(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
-    constexpr u32 DEPTH = 8;
-  const u32 body = (usize(to) | usize(from)) % 16 ? 0 : bytes & ~15u;
-  FARSIDE_NO_UNROLL
-  for (u32 at = first_vector(crew, DEPTH); at < body; at += crew.threads * 16 * DEPTH) {
-    Rows<DEPTH> held = {};
-    held.load(from + at, body - at);
-    held.store(to + at, body - at, result);
-  }
-  if (body < bytes) carry_loose(to + body, from + body, bytes - body, crew);
+  if ((usize(to) | usize(from) | bytes) % 16) carry_skewed(to, from, bytes, result, crew);
+  else carry_rows<true>(to, from, bytes, result, crew);
 }
 
 // A fold's operands. Those of `to` from `results` on are results, the others slots.
@@ -60,21 +108,25 @@ struct Ends {
 // One source that is neither scaled nor divided keeps its bits, NaNs too.
 FARSIDE_DEVICE bool only_copies(const Ends& ends, const Rule& rule) { return ends.sources == 1 && !rule.scales && !rule.divisor; }
 
-// Folds whole, aligned vectors.
-template <class T>
-FARSIDE_DEVICE void fold_rows(const Ends& ends, const Rule& rule, u32 bytes, Crew crew) {
+// Folds whole vectors, from byte `start` up to `bytes`.
+template <class T, bool ALIGNED>
+FARSIDE_DEVICE void fold_rows(const Ends& ends, const Rule& rule, u32 start, u32 bytes, Crew crew) {
   // Narrow elements take more registers while they accumulate.
-  constexpr u32 DEPTH = sizeof(T) < 4 ? 2 : 4, BATCH = sizeof(T) == 2 ? 4 : 2;
+  constexpr u32 DEPTH = sizeof(T) < 4 ? 2 : 4, BATCH = sizeof(T) == 2 ? 4 : sizeof(T) > 2 && ALIGNED ? 3 : 2;
   const bool copies = only_copies(ends, rule);
+  const auto suits = [&](const u8* operand) { return ALIGNED || (usize(operand) + start) % 16 == 0; };
   FARSIDE_NO_UNROLL
-  for (u32 at = first_vector(crew, DEPTH); at < bytes; at += crew.threads * 16 * DEPTH) {
+  for (u32 at = start + first_vector(crew, DEPTH); at < bytes; at += crew.threads * 16 * DEPTH) {
     Accumulator<T, Vec> sums[DEPTH] = {};
     Rows<DEPTH> held[BATCH] = {};
     FARSIDE_NO_UNROLL
     for (u32 base = 0; base < ends.sources; base += BATCH) {
       FARSIDE_UNROLL
       for (u32 b = 0; b < BATCH; b++)
-        if (base + b < ends.sources) held[b].load(ends.from[base + b] + at, bytes - at);
+        if (base + b < ends.sources && suits(ends.from[base + b])) held[b].load(ends.from[base + b] + at, bytes - at);
+      FARSIDE_UNROLL
+      for (u32 b = 0; b < BATCH && !ALIGNED; b++)
+        if (base + b < ends.sources && !suits(ends.from[base + b])) held[b].load_any(ends.from[base + b] + at, bytes - at);
       FARSIDE_UNROLL
       for (u32 b = 0; b < BATCH && !copies && base + b < ends.sources; b++) {
         const auto fold_as = [&](const Rule& known) {
@@ -89,30 +141,28 @@ FARSIDE_DEVICE void fold_rows(const Ends& ends, const Rule& rule, u32 bytes, Cre
     FARSIDE_UNROLL
     for (u32 i = 0; i < DEPTH && !copies; i++) held[0].row[i] = result_of(sums[i], rule);
     FARSIDE_NO_UNROLL
-    for (u32 d = 0; d < ends.dests; d++) held[0].store(ends.to[d] + at, bytes - at, d >= ends.results);
+    for (u32 d = 0; d < ends.dests; d++) {
+      if (suits(ends.to[d])) held[0].store(ends.to[d] + at, bytes - at, d >= ends.results);
+      else held[0].store_any(ends.to[d] + at, bytes - at);
+    }
   }
 }
 
-// Folds from byte `start` on, at any alignment.
+// Apart from the usual loop, which has no registers to spare for it.
 template <class T>
-FARSIDE_COLD void fold_loose(Ends ends, Rule rule, u32 start, u32 bytes, Crew crew) {
-  constexpr u32 BATCH = 4;
+FARSIDE_COLD void fold_skewed(Ends ends, Rule rule, u32 start, u32 bytes, Crew crew) {
+  fold_rows<T, false>(ends, rule, start, bytes, crew);
+}
+
+// Folds the up to 8 `bytes` at `at`.
+template <class T>
+FARSIDE_COLD void fold_word(Ends ends, Rule rule, u32 at, u32 bytes) {
+  Accumulator<T, u64> sum = {};
+  u64 word = 0;
   FARSIDE_NO_UNROLL
-  for (u32 at = start + crew.thread * 8; at < bytes; at += crew.threads * 8) {
-    Accumulator<T, u64> sum = {};
-    u64 held[BATCH] = {};
-    FARSIDE_NO_UNROLL
-    for (u32 base = 0; base < ends.sources; base += BATCH) {
-      FARSIDE_UNROLL
-      for (u32 b = 0; b < BATCH; b++)
-        if (base + b < ends.sources) held[b] = load_word(ends.from[base + b] + at, bytes - at);
-      FARSIDE_UNROLL
-      for (u32 b = 0; b < BATCH; b++)
-        if (base + b < ends.sources) fold_in(sum, held[b], base + b == 0, base + b, rule);
-    }
-    const u64 word = only_copies(ends, rule) ? held[0] : result_of(sum, rule);
-    FARSIDE_NO_UNROLL
-    for (u32 d = 0; d < ends.dests; d++) store_word(ends.to[d] + at, word, bytes - at);
-  }
+  for (u32 i = 0; i < ends.sources; i++) fold_in(sum, word = load_bytes(ends.from[i] + at, bytes), i == 0, i, rule);
+  if (!only_copies(ends, rule)) word = result_of(sum, rule);
+  FARSIDE_NO_UNROLL
+  for (u32 i = 0; i < ends.dests; i++) store_bytes(ends.to[i] + at, word, bytes);
 }
 }  // namespace farside

@@ -32,6 +32,8 @@ struct Desk {
   Peer peers[MAX_PEERS];
   // Each position's factor for PreMulSum.
   u64 factors[MAX_PEERS];
+  // Whether this rank's signature has yet to leave for a position.
+  bool owed[MAX_PEERS];
   Order orders[2];
 };
 
@@ -168,9 +170,10 @@ struct Slots {
       // The chunk has been read, so its slot is freed without a fence.
       if (p != NONE && flags.frees) call.post(desk.peers[p], flags.in + FREED, flag(flags));
       if (q == NONE) continue;
-      // Pairs with `is_ready`, and covers the whole block through the sync before it.
-      fence_release();
-      call.post(desk.peers[q], flags.out, flag(flags), TIERED ? u32(order.to[i] - desk.peers[q].outbox) : flags.data, order.bytes[i]);
+      // Pairs with `is_ready`, and covers the whole block through the sync before it. A post to the proxy has its own.
+      if (!desk.peers[q].remote) fence_release();
+      call.post(desk.peers[q], flags.out, flag(flags), TIERED ? u32(order.to[i] - desk.peers[q].outbox) : flags.data, order.bytes[i], desk.owed[q]);
+      desk.owed[q] = false;
     }
   }
 
@@ -178,11 +181,16 @@ struct Slots {
     const u32 dests = step.to.count + (step.dest.buffer != Buffer::Absent), bytes = order.bytes[0];
     const Ends ends{order.from, order.to, step.sources, dests, step.flags & WRITES_WINDOW ? 0u : step.to.count};
     const Rule rule = call.rule(step.flags, desk.factors + step.from.first);
-    // Slots are aligned, and windows alike on all ranks.
-    const usize local = usize(order.from[step.own == NONE ? 0 : step.own]) | usize(order.from[step.sources - 1]) | usize(order.to[dests - 1]);
-    const u32 body = local % 16 ? 0 : bytes & ~15u;
-    fold_rows<T>(ends, rule, body, crew);
-    if (body < bytes) fold_loose<T>(ends, rule, body, bytes, crew);
+    // Slots are aligned and windows alike, so vectors that suit one peer's operand suit all but this rank's own.
+    const u32 skew = usize(step.to.count ? order.to[0] : order.from[step.own ? 0 : step.sources - 1]) % 16;
+    const u32 head = skew % sizeof(T) && !only_copies(ends, rule) ? 0 : least((0 - skew) % 16, bytes), tail = bytes - (bytes - head) % 16;
+    // The last wave has the least to do.
+    const u32 word = crew.threads - 1 - crew.thread, at = (word < 2 ? 0 : tail) + word % 2 * 8, end = word < 2 ? head : bytes;
+    if (word < 4 && at < end) fold_word<T>(ends, rule, at, end - at);
+    const auto is_aligned = [&](const u8* operand) { return (usize(operand) + head) % 16 == 0; };
+    const bool reads_aligned = is_aligned(order.from[0]) && is_aligned(order.from[step.own == NONE ? 0 : step.own]) && is_aligned(order.from[step.sources - 1]);
+    if (reads_aligned && is_aligned(order.to[0]) && is_aligned(order.to[dests - 1])) fold_rows<T, true>(ends, rule, head, tail, crew);
+    else fold_skewed<T>(ends, rule, head, tail, crew);
   }
 
   // The waves split into a power of two of crews, each with its own peers.
@@ -213,23 +221,26 @@ struct Slots {
     }
   }
 
-  // `check` is called before the first wait for a peer, and at the end. False if the world has failed.
+  // `check` is called before each wait, with the end of the positions that it may be for, and at the end.
+  // False if the world has failed.
   template <class Check>
   FARSIDE_DEVICE bool clerk(Check check) {
     Flags present = {};
-    // Tiers pass on what they take, so they take nothing from a peer that may be in another call.
-    bool wary = TIERED;
+    u32 checked = 0;
     FARSIDE_NO_UNROLL
     for (u32 turn = 0;; turn ^= 1) {
       Order& order = desk.orders[turn];
       const Flags coming = lay_out(order);
       wave_sync();
       if (!is_ready(order, coming)) order.late = true;
-      if (wary && order.step != NONE && steps[order.step].from.count) order.late = true, wary = false;
+      const bool over = order.step == NONE;
+      const u32 end = TIERED && !over && steps[order.step].flags & NEARBY ? call.reach().near : MAX_PEERS;
+      // Tiers pass on what they take, so they take nothing from a peer that may be in another call.
+      if (TIERED && !over && checked < end && steps[order.step].from.count) order.late = true, checked = end;
       block_sync();
-      const bool late = order.late, over = order.step == NONE;
+      const bool late = order.late;
       signal(desk.orders[turn ^ 1], present);
-      if (late || over) check();
+      if (late || over) check(end);
       if (over) return true;
       if (late) call.require(wait_until(launch.alarm, [&] { return is_ready(order, coming); }));
       if (late && !call.sync()) return false;

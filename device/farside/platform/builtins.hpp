@@ -70,9 +70,12 @@ FARSIDE_DEVICE void load_pair_if(bool wanted, const void* at, Pair& pair) {
 FARSIDE_DEVICE void store_pair_if(bool wanted, void* at, Pair pair) {
   if (wanted) store_pair(at, pair);
 }
-using AliasingWord [[gnu::may_alias]] = u64;
-FARSIDE_DEVICE u64 load_word_if(bool wanted, const void* at) { return wanted ? *FARSIDE_GLOBAL(const AliasingWord, static_cast<const AliasingWord*>(at)) : 0; }
-FARSIDE_DEVICE void store_word_if(bool wanted, void* at, u64 word) {
-  if (wanted) *FARSIDE_GLOBAL(AliasingWord, static_cast<AliasingWord*>(at)) = word;
+template <class T>
+FARSIDE_DEVICE T load_if(bool wanted, const T* at) {
+  return wanted ? FARSIDE_GLOBAL(const Unit<T>, reinterpret_cast<const Unit<T>*>(at))->bits : 0;
+}
+template <class T>
+FARSIDE_DEVICE void store_if(bool wanted, T* at, u64 value) {
+  if (wanted) FARSIDE_GLOBAL(Unit<T>, reinterpret_cast<Unit<T>*>(at))->bits = T(value);
 }
 }  // namespace farside

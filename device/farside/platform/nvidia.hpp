@@ -116,14 +116,20 @@ FARSIDE_DEVICE void store_pair_if(bool wanted, void* at, Pair pair) {
   asm volatile(FARSIDE_IF(3, "st.relaxed.sys.global.v2.u64 [%0], {%1, %2};")
                ::"l"(at), "l"(pair.low), "l"(pair.high), "r"(u32(wanted)) : "memory");
 }
-FARSIDE_DEVICE u64 load_word_if(bool wanted, const void* at) {
-  u64 word = 0;
-  asm volatile(FARSIDE_IF(2, "ld.global.u64 %0, [%1];") : "+l"(word) : "l"(at), "r"(u32(wanted)) : "memory");
-  return word;
-}
-FARSIDE_DEVICE void store_word_if(bool wanted, void* at, u64 word) {
-  asm volatile(FARSIDE_IF(2, "st.global.u64 [%0], %1;")::"l"(at), "l"(word), "r"(u32(wanted)) : "memory");
-}
+#define FARSIDE_GUARDED(T, Register, kind, hint)                                                                  \
+  FARSIDE_DEVICE Register load_if(bool wanted, const T* at) {                                                 \
+    Register value = 0;                                                                                       \
+    asm volatile(FARSIDE_IF(2, "ld.global." hint #T " %0, [%1];") : "+" kind(value) : "l"(at), "r"(u32(wanted)) : "memory"); \
+    return value;                                                                                             \
+  }                                                                                                           \
+  FARSIDE_DEVICE void store_if(bool wanted, T* at, u64 value) {                                               \
+    asm volatile(FARSIDE_IF(2, "st.global." #T " [%0], %1;")::"l"(at), kind(Register(value)), "r"(u32(wanted)) : "memory"); \
+  }
+FARSIDE_GUARDED(u8, u32, "r", "cs.")
+FARSIDE_GUARDED(u16, u32, "r", "cs.")
+FARSIDE_GUARDED(u32, u32, "r", "cs.")
+FARSIDE_GUARDED(u64, u64, "l", "")
+#undef FARSIDE_GUARDED
 #undef FARSIDE_IF
 
 FARSIDE_DEVICE Vec load_once(const void* at) {

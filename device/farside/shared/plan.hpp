@@ -12,6 +12,7 @@ constexpr u32 MAX_PEERS = 256u;
 constexpr u32 MAX_SLOTS = 128u;
 constexpr u32 BODY_WORDS = 468u;
 constexpr u32 NEAR = 8u;
+constexpr u32 CELLS = 16u;
 constexpr u32 NO_WAY = 1073741824u;
 constexpr u16 NONE = 65535u;
 constexpr u16 EACH = 65534u;
@@ -77,7 +78,8 @@ struct alignas(8) Reach {
   u32 piece;
   u32 pieces;
   u32 ranks;
-  u32 near_slots;
+  u16 near_slots;
+  u16 near;
   u32 entry;
   Way way;
 };
@@ -87,6 +89,7 @@ struct alignas(8) Sweep {
   u32 bytes;
   u32 total;
   u32 ring;
+  u32 cell;
   u32 offsets[NEAR];
 };
 static_assert(sizeof(Sweep) == 56, "as in Rust");
@@ -97,6 +100,7 @@ struct alignas(8) Burst {
   u8 sources;
   u8 dests;
   u8 flags;
+  u8 earlier;
   u8 *source;
   u8 *dest;
   Sweep gather;
@@ -112,6 +116,7 @@ struct alignas(8) Task {
   u32 rounds;
   u16 slots;
   u16 steps;
+  u32 cell;
   u64 signature[4];
   u64 *windows[2];
   u64 factor;
@@ -154,7 +159,7 @@ struct alignas(8) Launch {
   Alarm *alarm;
   u16 size;
   u16 me;
-  bool tracked;
+  u8 others;
   u8 copies;
   u16 depth;
   u32 area;

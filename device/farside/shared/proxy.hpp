@@ -16,7 +16,8 @@ struct alignas(8) ProxyRequest {
   Rmw atomic;
   u16 reply;
   u32 rank;
-  u64 segment;
+  u32 segment;
+  u32 words;
   u64 offset;
   u64 bytes;
   u64 source;

@@ -3,6 +3,7 @@
 //! The tree that the rendezvous built stays, so every rank is watched. Other links are made on first use.
 
 mod calls;
+mod porter;
 mod progress;
 mod shifts;
 
@@ -16,6 +17,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+pub use self::porter::Porter;
 use super::id::{Contents, Keeper};
 use super::link::{Callee, Landing, Link};
 use super::message::{Card, Message, encode};
@@ -284,6 +286,10 @@ impl Mesh {
             _ => "check that host, the network and FARSIDE_SOCKET_IFNAME",
         };
         Error::Remote(format!("{} cannot reach {card} at {}: {cause}: {advice}", self.card, card.address))
+    }
+
+    fn refusal(&self, who: impl std::fmt::Display, cause: &Error) -> Error {
+        Error::Remote(format!("{} refused a message from {who}: {cause}", self.card))
     }
 
     /// Why nothing more will come from `rank`, if that is so.

@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Fate, GLANCE, Letter, Mesh, Service};
+use super::{Fate, GLANCE, Letter, Mesh, Service, porter};
 use crate::bootstrap::link::{Landing, Link};
-use crate::bootstrap::message::{Card, Message, decode, encode};
+use crate::bootstrap::message::{Card, Message, encode};
 use crate::bootstrap::switchboard::{End, Handler, Operator};
 use crate::bootstrap::table::Table;
 use crate::{Error, Rank, Result};
@@ -187,12 +187,7 @@ impl Handler for Progress {
     }
 
     fn land(&mut self, link: &Link, start: &[u8], length: usize) -> Result<Option<Box<dyn Landing>>> {
-        match (decode(start), link.peer()) {
-            (Ok((Message::Data, rest)), Some(from)) => {
-                self.service.land(from, rest, length - (start.len() - rest.len()))
-            }
-            _ => Ok(None),
-        }
+        porter::land(&*self.service, link, start, length)
     }
 
     fn ended(&mut self, link: &Arc<Link>, end: End, heard: bool) {
@@ -204,9 +199,7 @@ impl Handler for Progress {
         let quiet_end = if matches!(end, End::Goodbye) { Fate::Left } else { Fate::Absent };
         let death = match end {
             End::Goodbye | End::Stranger => None,
-            End::Invalid(cause) => {
-                Some(Error::Remote(format!("{} refused a message from {who}: {cause}", self.mesh.card)))
-            }
+            End::Invalid(cause) => Some(self.mesh.refusal(&who, &cause)),
             End::Lost(cause) if End::is_closed(&cause) => established.then(|| {
                 let status = self.mesh.peers.lock().get(&rank).and_then(|peer| peer.status);
                 Error::Remote(format!(

@@ -49,6 +49,10 @@ impl<'a> Run<'a> {
         (2 * ring as usize + (self.sequence & 1) as usize) * self.staging.area
     }
 
+    fn cell(&self) -> usize {
+        (self.sequence / 2 % u64::from(CELLS)) as usize
+    }
+
     fn first_ring(&self) -> u8 {
         if self.task.role == Role::Collective { 0 } else { PAIR_RING }
     }
@@ -77,7 +81,11 @@ impl<'a> Run<'a> {
             return self.staging.heads(position, self.sequence).map(|head| unsafe { &(*head).signature });
         }
         const SKIP: usize = std::mem::offset_of!(Area, signature) - std::mem::offset_of!(Area, finished);
-        let at = |mailbox| self.field(mailbox, self.area(self.first_ring()), FINISHED) + SKIP;
+        let area = self.area(self.first_ring());
+        let at = |mailbox: Ptr<u8>| match self.staging.pool.is_some() || self.staging.writes_back() {
+            true => self.field(mailbox, area, FINISHED) + SKIP,
+            false => mailbox.0 + area + self.staging.slots_at - 32 * (1 + self.cell()),
+        };
         // SAFETY: as above.
         [self.peer(position).outbox, self.peer(position).inbox].map(|mailbox| unsafe { &*(at(mailbox) as *const _) })
     }
@@ -149,7 +157,7 @@ impl<'a> Run<'a> {
             let (way, area) = (self.way(end.position), usize::from(ring % 2) * 2 + (self.sequence & 1) as usize);
             way.slots_at as usize + area * way.room as usize + self.slot() * span
         } else if self.task.packets {
-            self.area(ring) + size_of::<Area>() + 2 * self.at.round * span
+            self.area(ring) + size_of::<Area>() + self.cell() * self.task.cell as usize + 2 * self.at.round * span
         } else {
             self.area(ring) + self.staging.slots_at + self.slot() * span
         }

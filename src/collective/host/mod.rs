@@ -198,7 +198,7 @@ impl<'a> Run<'a> {
             if waits && !self.check_signatures(desk, positions)? {
                 return Ok(false);
             }
-            self.slots = if is_near { self.reach.near_slots } else { self.task.slots.into() };
+            self.slots = if is_near { self.reach.near_slots } else { self.task.slots }.into();
             if !(if step.action == Action::Fold { self.fold(&step, desk)? } else { self.exchange(&step)? }) {
                 return Ok(false);
             }
