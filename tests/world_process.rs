@@ -113,6 +113,38 @@ fn a_killed_rank_is_named_on_every_survivor_and_they_go_on() {
     job.into_iter().for_each(Process::succeeds);
 }
 
+/// The first exchange links ranks 1 to 8 to rank 0, and the rest to rank 8.
+#[test]
+fn idle_ranks_hear_of_a_death_after_those_between_them_have_left() {
+    if is_copy() {
+        let world = join().unwrap();
+        world.team().agree(Ok(())).unwrap();
+        world.health().on_failure(|error| eprintln!("{error}"));
+        eprintln!("joined");
+        return drop(std::io::stdin().read_line(&mut String::new()));
+    }
+    for (waves, victim) in [([&[0][..], &[]], 10), ([&[0, 2, 3, 7, 8], &[1, 9]], 4)] {
+        // A rank that leaves waits only so long for the others to close the gap.
+        with_enough_time(|factor| {
+            let mut job: Vec<_> = Process::job(&[0, 1, 2, 3, 4, 5, 6, 6, 7, 8, 9]).into_iter().map(Some).collect();
+            job.iter_mut().flatten().for_each(|rank| assert_eq!(rank.line(), "joined"));
+            for wave in waves {
+                let mut leaving: Vec<_> = wave.iter().map(|&rank| job[rank].take().unwrap()).collect();
+                leaving.iter_mut().for_each(|rank| drop(rank.0.stdin.take()));
+                leaving.into_iter().for_each(Process::succeeds);
+            }
+            std::thread::sleep(Duration::from_millis(200 * (factor - 1)));
+            let expected = format!("pid {}) exited", job[victim].take().unwrap().0.id());
+            for mut rank in job.into_iter().flatten() {
+                let (input, (heard, hearing)) = (rank.0.stdin.take(), std::sync::mpsc::channel::<()>());
+                std::thread::spawn(move || drop((hearing.recv_timeout(Duration::from_secs(2 * factor)), input)));
+                assert!(rank.line().ends_with(&expected));
+                drop(heard);
+            }
+        });
+    }
+}
+
 #[test]
 fn a_rank_killed_during_start_up_is_named() {
     if is_copy() {

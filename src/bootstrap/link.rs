@@ -361,6 +361,11 @@ impl Link {
         self.outgoing.lock().sever(cause);
     }
 
+    /// Leaves it to the caller when the other end sees a link close that has ended.
+    pub(super) fn take_socket(&self) -> Option<Socket> {
+        self.outgoing.lock().socket.take()
+    }
+
     pub(super) fn close(&self) {
         *self.outgoing.lock() = Outgoing::default();
         self.backlog.store(0, Ordering::Relaxed);

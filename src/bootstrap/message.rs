@@ -91,6 +91,8 @@ pub enum Message {
     Exiting(u8),
     /// From a launcher to the rendezvous: this rank's process has ended, so no further world can start.
     Ended { rank: Rank, pid: u32 },
+    /// The caller has nothing to say, but the link's end is its death.
+    Watching,
 }
 
 /// The bytes that stand for `value` between ranks.

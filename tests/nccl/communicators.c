@@ -227,8 +227,6 @@ SCENARIO(a_call_that_a_departed_rank_never_made_is_an_error) {
       CHECK(taken == ncclSuccess || taken == ncclRemoteError);
       CHECK(outcome(ncclGroupEnd(), comm) == ncclRemoteError);
     }
-    /* Among more, a rank's only way to rank 1 may have led through rank 0. It learns from a call of its own. */
-    if (rank > 1 && ranks > 4) ncclAllGather(data, buffer(256), 1, ncclInt, comm, stream);
     if (rank > 0) {
       CHECK(failure(comm) == ncclRemoteError && strstr(ncclGetLastError(comm), "rank 0"));
       OK(ncclCommDestroy(comm));

@@ -1,8 +1,10 @@
 //! One rank's connections to the others: it joins, passes letters, spreads failures and says goodbye.
 //!
-//! The tree that the rendezvous built stays, so every rank is watched. Other links are made on first use.
+//! The tree that the rendezvous built stays, so every rank is watched. Other links are made on first use, or to
+//! bridge the gap that a rank leaves.
 
 mod calls;
+mod mend;
 mod porter;
 mod progress;
 mod shifts;
@@ -247,13 +249,12 @@ impl Mesh {
         let mut peers = self.peers.lock();
         let peer = peers.entry(card.rank).or_default();
         if peer.route.is_none() && peer.fate.is_none() {
-            let address = (!card.is_near(&self.card)).then_some(card.address);
-            match self.board.dial(Callee { rank: Some(card.rank), name: card.name, address }) {
+            match self.board.dial(self.callee(card)) {
                 Ok(link) => (peer.route, peer.open_links) = (Some(link), peer.open_links + 1),
                 Err(cause) if End::is_closed(&cause) => {
                     peer.fate = Some(Fate::Absent);
                     drop(peers);
-                    if address.is_some() && self.table.get().is_some() {
+                    if !card.is_near(&self.card) && self.table.get().is_some() {
                         self.refused(self.card.rank, card.rank);
                     }
                     return Ok(None);
@@ -262,6 +263,10 @@ impl Mesh {
             }
         }
         Ok(peer.route.clone())
+    }
+
+    fn callee(&self, card: &Card) -> Callee {
+        Callee { rank: Some(card.rank), name: card.name, address: (!card.is_near(&self.card)).then_some(card.address) }
     }
 
     /// Passes on that a call was refused. A rank that has left never hears of it; one behind a firewall does.
@@ -352,7 +357,8 @@ impl Mesh {
     /// The ranks that this one has a link to.
     pub fn linked(&self) -> HashSet<Rank> {
         let links = if self.origin.is_here() { self.board.links() } else { Vec::new() };
-        links.iter().filter_map(|link| link.peer()).filter(|peer| peer.index() < self.size).collect()
+        let counts = |peer: &Rank| peer.index() < self.size && self.peers.lock().contains_key(peer);
+        links.iter().filter_map(|link| link.peer()).filter(counts).collect()
     }
 
     /// Has the letters of one channel given to `listener` as they come.

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::mend::Mender;
 use super::{Fate, GLANCE, Letter, Mesh, Service, porter};
 use crate::bootstrap::link::{Landing, Link};
 use crate::bootstrap::message::{Card, Message, encode};
@@ -29,29 +30,36 @@ pub struct Progress {
     /// When to stop waiting for the rendezvous to say why the parent is gone, and what to say instead.
     orphaned: Option<(Instant, Error)>,
     said_goodbye: bool,
+    mender: Mender,
 }
 
 impl Progress {
     pub fn new(mesh: Arc<Mesh>, service: Arc<dyn Service>, rendezvous: SocketAddr, has_kernels: bool) -> Self {
-        let (root, parent, children, orphaned, said_goodbye, table) = Default::default();
-        Self { mesh, service, rendezvous, has_kernels, root, parent, children, orphaned, said_goodbye, table }
+        let (root, parent, children, orphaned, said_goodbye, table, mender) = Default::default();
+        Self { mesh, service, rendezvous, has_kernels, root, parent, children, orphaned, said_goodbye, table, mender }
     }
 
     /// How long the loop may rest when nothing happens.
     pub fn patience(&self) -> Duration {
         // Looking at the health turns a kernel's fault into a failure that peers hear of.
         let looks = self.orphaned.is_some() || self.has_kernels && self.mesh.health.check().is_ok();
-        if looks { 2 * GLANCE } else { Duration::MAX }
+        match (self.mender.is_busy(), looks) {
+            (true, _) => GLANCE / 5,
+            (_, true) => 2 * GLANCE,
+            _ => Duration::MAX,
+        }
     }
 
     /// Delivers what is queued, unless the world has failed, and says goodbye.
     pub fn leave(mut self, mut operator: Operator) {
         let mesh = self.mesh.clone();
-        let drains = |link: &Arc<Link>| link.backlog() > 0 && mesh.health.check().is_ok();
-        while mesh.board.links().iter().any(drains) {
+        while mesh.board.links().iter().any(|link| link.backlog() > 0 && !self.mender.is_calling(link))
+            && mesh.health.check().is_ok()
+        {
             self.turn(&mut operator, LINGER / 10);
         }
         self.said_goodbye = true;
+        self.mender.stop();
         mesh.board.links().iter().for_each(|link| link.say(&Message::Goodbye));
         // Closing first could reset a connection, and lose what is still on its way.
         let start = Instant::now();
@@ -66,6 +74,7 @@ impl Progress {
         if let Some((_, error)) = self.orphaned.take_if(|(since, _)| since.elapsed() > LINGER) {
             self.mesh.relay(error);
         }
+        self.mender.step(&self.mesh);
         if busy {
             self.mesh.health.ring();
         }
@@ -128,7 +137,9 @@ impl Progress {
 
 impl Handler for Progress {
     fn opened(&mut self, link: &Arc<Link>) -> Result<()> {
-        if let (None, Some(rank)) = (link.callee, link.peer()) {
+        let mends = self.mender.forget(link);
+        if let Some(rank) = link.peer().filter(|_| link.callee.is_none() || mends) {
+            mends.then(|| link.say(&Message::Watching));
             let mut peers = self.mesh.peers.lock();
             let peer = peers.entry(rank).or_default();
             peer.open_links += 1;
@@ -164,7 +175,11 @@ impl Handler for Progress {
             }
             (Message::Call { topic }, Some(from)) => self.mesh.answer(from, topic, body)?,
             (Message::Note { topic }, Some(from)) => self.mesh.take_note(from, topic, body)?,
-            (Message::Failed(error), _) => self.mesh.relay(error),
+            (Message::Failed(error), from) => {
+                self.mender.informed.extend(from);
+                self.mesh.relay(error);
+            }
+            (Message::Watching, Some(_)) => {}
             (Message::Welcome { parent }, None) => {
                 crate::fault::Point::Welcome.reach();
                 self.root = Some(link.clone());
@@ -192,6 +207,12 @@ impl Handler for Progress {
 
     fn ended(&mut self, link: &Arc<Link>, end: End, heard: bool) {
         let Some(rank) = link.peer() else { return self.rendezvous_ended(link, end, heard) };
+        if self.mender.forget(link) {
+            return;
+        }
+        if matches!(end, End::Goodbye) && !self.said_goodbye {
+            self.mender.lose(&self.mesh, link, rank);
+        }
         // A call that nobody takes, or that is given up before a word, may be to or from a rank that has left in
         // good order. If it died instead, its neighbours in the tree say so.
         let established = link.identity.get().is_some() && (heard || link.callee.is_some());
