@@ -1,6 +1,7 @@
 //! Whether a rank's world has failed, and the host waits that end when it does.
 
 mod activity;
+mod kernels;
 mod ranks;
 
 use std::mem::ManuallyDrop;
@@ -85,6 +86,11 @@ impl Health {
     /// What reports on stalls say of this rank.
     pub fn activity(&self) -> &Activity {
         &self.activity
+    }
+
+    /// Brings what that says of the waits in the program's kernels up to date. One thread calls it, now and then.
+    pub fn sample_kernels(&self) {
+        self.activity.in_kernel.lock().sample(self.alarm);
     }
 
     /// Fails the world, unless it has failed already: tells the peers, stops kernels and ends every host wait.

@@ -21,7 +21,7 @@ use farside::{Error, Rank};
 
 /// Compiles HIP source for the CPU, with waves of `wave` lanes.
 fn compile(source: &str, wave: u32, more: &[&str]) -> PathBuf {
-    let name = format!("{}-{wave}", Path::new(source).file_stem().unwrap().display());
+    let name = format!("{}-{wave}-{}", Path::new(source).file_stem().unwrap().display(), more.len());
     let output = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let mut command = Command::new(compiler());
     command.args(["-Wall", "-Wextra", "-Werror", &format!("-DFARSIDE_HOST_WAVE={wave}"), source]).args(more);
@@ -98,6 +98,21 @@ fn device_calls_work_with_waves_of_64() {
 #[test]
 fn device_calls_work_across_nodes() {
     assert_checks_pass(&mut job("abaa", &CHECKS), 9);
+}
+
+#[test]
+fn a_kernels_reduction_can_be_the_first_call_across_two_hosts() {
+    let sums = tree::succeed(job("aabb", &FAULTS).arg("sum-first").env("FARSIDE_TRANSPORT", "tcp"));
+    assert_eq!(sums + &tree::succeed(job("aabb", &FAULTS).arg("sum-first")), "4006\n".repeat(8));
+}
+
+#[test]
+#[ignore = "compiles with sanitizers"]
+fn sanitizers_find_nothing_in_device_calls() {
+    let checks = compile("tests/device/checks.cu", 32, &rig::SANITIZERS);
+    for nodes in ["aaa", "aba"] {
+        assert_checks_pass(job(nodes, &checks).envs(rig::sanitized()), 3);
+    }
 }
 
 #[test]
@@ -224,18 +239,31 @@ fn a_kernel_that_waits_for_a_dead_pe_ends_the_job_naming_it() {
     }
 }
 
-#[test]
-fn a_pe_that_is_missing_from_a_kernels_barrier_is_named_and_the_job_then_finishes() {
+/// For a scene that waits until its input is closed.
+#[track_caller]
+fn assert_reported_and_finished(scene: &[&str], words: &str) {
     let mut command = job("aa", &FAULTS);
-    command.arg("late-kernel").env("FARSIDE_STALL_TIMEOUT", "200ms").stdin(Stdio::piped()).stderr(Stdio::piped());
+    command.args(scene).env("FARSIDE_STALL_TIMEOUT", "200ms").stdin(Stdio::piped()).stderr(Stdio::piped());
     let mut child = command.spawn().unwrap();
     let (mut errors, mut text) = (BufReader::new(child.stderr.take().unwrap()), String::new());
-    while !text.contains("step 2 of kernels' collectives among ranks 0-1; missing: rank 0\n") {
+    while !text.contains(words) {
         assert!(errors.read_line(&mut text).unwrap() > 0, "{text}");
     }
     drop(child.stdin.take());
     text += &std::io::read_to_string(errors).unwrap();
     assert!(child.wait().unwrap().success(), "{text}");
+}
+
+#[test]
+fn a_pe_that_is_missing_from_a_kernels_barrier_is_named_and_the_job_then_finishes() {
+    assert_reported_and_finished(&["late-kernel"], "step 2 of kernels' collectives among ranks 0-1; missing: rank 0\n");
+}
+
+#[test]
+fn a_wait_for_a_variable_in_a_kernel_or_a_stream_is_reported_and_the_job_then_finishes() {
+    for scene in [&["late-write"][..], &["late-write", "in a stream"]] {
+        assert_reported_and_finished(scene, "s on the GPU for a peer's write to a variable\n");
+    }
 }
 
 #[test]

@@ -21,7 +21,7 @@ FARSIDE_DEVICE void run_on_stream(const StreamCall& call) {
                                       : atomic<u64>(call.word, call.atomic, call.value, call.expected, true);
     if (local) *local = old.value;
   } else if (call.deed == Deed::Wait) {
-    await(call.word.alarm, [&] { return compare(load_relaxed(local), call.compare, call.value); });
+    await<true>(call.word.alarm, [&] { return compare(load_relaxed(local), call.compare, call.value); });
   } else if (call.deed == Deed::Quiet) {
     quiet(call.word.proxy, call.word.alarm);
   }

@@ -104,9 +104,9 @@ FARSIDE_EITHER bool compare(T left, Compare how, T right) {
 
 // Waits until `ready()`, which polls this rank's own memory with relaxed loads. Whatever the writer
 // ordered before its store is then visible. Pairs with `fence`.
-template <class Ready>
+template <bool IN_VIEW = false, class Ready>
 FARSIDE_DEVICE bool await(const Alarm* alarm, Ready ready) {
-  const bool ok = wait_until(alarm, ready);
+  const bool ok = IN_VIEW ? wait_in_view(alarm, ready) : wait_until(alarm, ready);
   fence_acquire();
   return ok;
 }

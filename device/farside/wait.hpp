@@ -22,4 +22,21 @@ FARSIDE_DEVICE bool wait_until(const Alarm* alarm, Ready ready) {
     pause();
   }
 }
+
+// The same, for a wait of which no count tells the host. Each look shows its watch for stalls when the first one was.
+template <class Ready>
+FARSIDE_DEVICE bool wait_in_view(const Alarm* alarm, Ready ready) {
+  // A loop of its own, so that a short wait does not branch round the looks.
+  FARSIDE_NO_UNROLL
+  for (u32 spins = 0; spins < SPINS_PER_LOOK; spins++, pause())
+    if (ready()) return true;
+  const u32 began = load_relaxed(&alarm->epoch) + 1;
+  FARSIDE_NO_UNROLL
+  for (u32 spins = 0;; spins++, pause()) {
+    const bool looks = spins % SPINS_PER_LOOK == 0, failed = looks && load_relaxed(&alarm->abort);
+    if (ready()) return true;
+    if (failed) return false;
+    if (looks && load_relaxed(&alarm->oldest_wait) - 1 >= began) store_relaxed(const_cast<u32*>(&alarm->oldest_wait), began);
+  }
+}
 }  // namespace farside

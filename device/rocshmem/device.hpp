@@ -179,7 +179,7 @@ FARSIDE_DEVICE Compare comparison(int cmp) {
 
 template <class Ready>
 FARSIDE_DEVICE void await(Ready ready) {
-  need(farside::await(state()->alarm, ready));
+  need(farside::await<true>(state()->alarm, ready));
 }
 
 // The first thread's `make()`, for every thread of the block.

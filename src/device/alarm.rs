@@ -12,6 +12,10 @@ mirror! { "alarm";
             faulted: AtomicU32,
             /// What the kernel saw, in a form that the layer which launched it explains.
             fault: [u64; 8],
+            /// The host's count of the samples that have found a wait.
+            epoch: AtomicU32,
+            /// 1 more than the earliest `epoch` in which a present wait of the program's own grew long, or 0.
+            oldest_wait: AtomicU32,
         }
     }
 }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Ranks;
+use super::kernels::KernelWait;
 use crate::Rank;
 
 /// Prints news of a stall, whatever the level of the log: through `tracing` if that has a reader.
@@ -131,6 +132,7 @@ pub enum Awaited {
 pub struct Activity {
     waits: Mutex<Vec<Option<(Instant, Awaited)>>>,
     journals: Mutex<Vec<Weak<dyn Journal>>>,
+    pub(super) in_kernel: Mutex<KernelWait>,
 }
 
 /// Keeps a wait known until it is dropped.
@@ -138,7 +140,7 @@ pub struct Waiting<'a>(&'a Activity, usize);
 
 impl Activity {
     pub(super) fn new() -> Self {
-        Self { waits: Mutex::new(Vec::with_capacity(4)), journals: Mutex::default() }
+        Self { waits: Mutex::new(Vec::with_capacity(4)), journals: Mutex::default(), in_kernel: Mutex::default() }
     }
 
     /// Makes a wait known.
@@ -169,7 +171,8 @@ impl Activity {
     pub fn beginnings(&self, or_idle: bool) -> Vec<Instant> {
         let journals = self.journals().into_iter().filter(|journal| or_idle || !journal.may_be_idle());
         let on_host: Vec<_> = self.waits.lock().iter().flatten().map(|(since, _)| *since).collect();
-        journals.filter_map(|journal| journal.stuck_since()).chain(on_host).collect()
+        let in_kernel = self.in_kernel.lock().since();
+        journals.filter_map(|journal| journal.stuck_since()).chain(on_host).chain(in_kernel).collect()
     }
 
     /// The present waits: the host's, oldest first, and then the GPU's.
@@ -185,7 +188,10 @@ impl Activity {
             },
             Awaited::Call(journal, words) => journal.explain(words),
         });
-        on_host.chain(self.journals().iter().flat_map(|journal| journal.suspects())).collect()
+        let in_kernel = self.in_kernel.lock().since();
+        let in_kernel =
+            in_kernel.map(|_| Wait { what: "on the GPU for a peer's write to a variable".into(), need: Need::Unknown });
+        on_host.chain(self.journals().iter().flat_map(|journal| journal.suspects())).chain(in_kernel).collect()
     }
 }
 

@@ -39,6 +39,19 @@ pub fn environment() -> Vec<(&'static str, OsString)> {
     ]
 }
 
+/// The flags for a program that runs with [`sanitized`].
+pub const SANITIZERS: [&str; 3] = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"];
+
+/// The further variables that have the library's kernels compiled with [`SANITIZERS`] too.
+pub fn sanitized() -> [(&'static str, OsString); 3] {
+    [
+        ("RIG_FLAGS", SANITIZERS.join(" ").into()),
+        ("FARSIDE_CACHE_DIR", folder().join("cache/sanitized").into()),
+        // Fibers share a thread, and so would share its stack of frames that have returned.
+        ("ASAN_OPTIONS", "detect_leaks=0:detect_stack_use_after_return=0".into()),
+    ]
+}
+
 /// Runs `body` on the rig with these further variables. See [`in_child`].
 #[track_caller]
 pub fn run(variables: &[(&str, &str)], body: impl FnOnce()) {

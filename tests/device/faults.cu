@@ -1,4 +1,4 @@
-// Ways for a rocSHMEM program to go wrong, on two PEs. usage: faults SCENE
+// Ways for a rocSHMEM program to go wrong, mostly on two PEs. usage: faults SCENE
 #include <unistd.h>
 
 #include <string>
@@ -11,6 +11,12 @@ __global__ void put_to(int* word, int pe) { rocshmem_int_p(word, 1, pe); }
 __global__ void barrier_of(rocshmem_team_t team) { rocshmem_barrier(team); }
 __global__ void wait_for(int* word) { rocshmem_int_wait_until(word, ROCSHMEM_CMP_EQ, 1); }
 __global__ void end_job(int status) { rocshmem_global_exit(status); }
+
+__global__ void sum_first(long* words) {
+  if (threadIdx.x == 0) words[0] = 1000 + rocshmem_my_pe();
+  __syncthreads();
+  rocshmem_ctx_long_sum_reduce_wg(ROCSHMEM_CTX_DEFAULT, ROCSHMEM_TEAM_WORLD, words + 1, words, 1);
+}
 
 // Counts the contexts that it gets out of three, and gives them back.
 __global__ void take_contexts(int* taken) {
@@ -74,12 +80,30 @@ int main(int, char** arguments) {
     rocshmem_finalize();
     return 0;
   }
+  if (scene == "sum-first") {
+    long* words = symmetric<long>(2);
+    hipLaunchKernelGGL(sum_first, 1, 64, 0, 0, words);
+    std::printf("%ld\n", download(words + 1, 1)[0]);
+    rocshmem_finalize();
+    return 0;
+  }
   if (scene == "late-kernel") {
     // PE 0 launches its second only once its input is closed.
     for (int round = 0; round < 2; round++) {
       if (round == 1 && me == 0) REQUIRE(std::getchar() == EOF);
       hipLaunchKernelGGL(barrier_of, 1, 1, 0, 0, ROCSHMEM_TEAM_WORLD);
     }
+    HIP(hipDeviceSynchronize());
+    rocshmem_finalize();
+    return 0;
+  }
+  if (scene == "late-write") {
+    // PE 0 writes only once its input is closed. PE 1 waits in a kernel, or with another argument in a stream.
+    uint64_t* signal = static_cast<uint64_t*>(rocshmem_calloc(1, sizeof(uint64_t)));
+    if (me == 0) REQUIRE(std::getchar() == EOF);
+    if (me == 0) rocshmem_int_p(word, 1, 1), rocshmem_uint64_atomic_set(signal, 1, 1);
+    if (me == 1 && arguments[2]) rocshmem_signal_wait_until_on_stream(signal, ROCSHMEM_CMP_EQ, 1, nullptr);
+    if (me == 1 && !arguments[2]) hipLaunchKernelGGL(wait_for, 2, 40, 0, 0, word);
     HIP(hipDeviceSynchronize());
     rocshmem_finalize();
     return 0;

@@ -1,7 +1,5 @@
 // Runs kernels: a block is a thread, and its lanes are fibers that take turns when they wait.
-#undef _FORTIFY_SOURCE  // It forbids a jump to another stack.
 #include <sched.h>
-#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -27,6 +25,11 @@ constexpr unsigned MAX_THREADS = 1024, MAX_RESIDENT = 128, NARROWEST_WAVE = 32;
 // Not a power of two, so that the stacks' tops fall in different cache sets.
 constexpr size_t STACK = (256 << 10) + 320;
 
+// The compiler's own jumps make no system call, unlike swapcontext. Unlike with longjmp, a sanitizer does not take the
+// frames that they leave for ended.
+using Place = void* [5];
+[[noreturn, gnu::noinline]] void jump(Place place) { __builtin_longjmp(place, 1); }
+
 struct Grid {
   void (*kernel)(const void*);
   const void* args;
@@ -41,7 +44,7 @@ struct Barrier {
 
 struct Lane {
   FarsideLane id;
-  jmp_buf resume;
+  Place resume;
   Barrier* barrier;  // that it waits at, in `round`
   unsigned round;
   bool made, live;
@@ -52,7 +55,7 @@ struct Block {
   Lane lanes[MAX_THREADS] = {};
   char* stacks = static_cast<char*>(
       mmap(nullptr, MAX_THREADS* STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  jmp_buf scheduler;
+  Place scheduler;
   Grid* grid;
   Lane* lane;
   Barrier all, waves[MAX_THREADS / NARROWEST_WAVE];
@@ -61,9 +64,8 @@ struct Block {
 };
 thread_local Block* block;
 
-// _setjmp and _longjmp, unlike swapcontext, make no system call.
 void yield() {
-  if (!_setjmp(block->lane->resume)) _longjmp(block->scheduler, 1);
+  if (!__builtin_setjmp(block->lane->resume)) jump(block->scheduler);
 }
 
 void open_if_full(Barrier& barrier, unsigned live) {
@@ -95,8 +97,8 @@ void lane_main() {
 
 void resume(Lane& lane) {
   block->lane = &lane;
-  if (_setjmp(block->scheduler)) return;
-  if (lane.made) _longjmp(lane.resume, 1);
+  if (__builtin_setjmp(block->scheduler)) return;
+  if (lane.made) jump(lane.resume);
   lane.made = true;
   ucontext_t start;
   getcontext(&start);

@@ -70,7 +70,7 @@ API nvrtcCompileProgram(Program* program, int count, char** options) {
   std::string driver = fs::absolute(self.dli_fname).replace_filename("libcuda.so.1");
   built = built &&
           compile("-O1 -g1 -shared -fPIC -fno-semantic-interposition -fno-gnu-unique -Wl,-Bsymbolic all.ii -o code '" +
-                  driver + "'");
+                  driver + "' $RIG_FLAGS");
   program->log = read(folder + "/log");
   std::string code = read(folder + "/code");
   uint64_t bytes = code.size();

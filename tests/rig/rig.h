@@ -8,6 +8,7 @@
  *   RIG_WAVE              32 or 64 lanes a wave (32)
  *   RIG_MULTIPROCESSORS   of each device (8)
  *   RIG_MEMORY_MIB        of each device, in each process (16384)
+ *   RIG_FLAGS             more flags for the compiler of kernels, such as a sanitizer's
  *   RIG_INIT_ERROR        what cuInit returns (0)
  *
  * Calls are checked as a driver checks them. A plain load or store is not: all memory is the host's.

@@ -7,6 +7,8 @@ struct alignas(8) Alarm {
   u32 abort;
   u32 faulted;
   u64 fault[8];
+  u32 epoch;
+  u32 oldest_wait;
 };
-static_assert(sizeof(Alarm) == 72, "as in Rust");
+static_assert(sizeof(Alarm) == 80, "as in Rust");
 }  // namespace farside

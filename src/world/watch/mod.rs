@@ -75,7 +75,29 @@ struct Watched {
     suspected: bool,
     /// When the wait began that this rank's report is about, and whether that has been printed.
     stall: Option<(Instant, bool)>,
+    sequel: Option<Sequel>,
     partings: Vec<(Rank, u64, u64, Pair)>,
+}
+
+/// Ranks answer at different moments and may go on afterwards, so the rank that asked last asks again, ever more
+/// rarely, while its wait lasts. It reports a change that it has found twice, since the first may be the stall's end.
+struct Sequel {
+    /// When it asked.
+    asked: Instant,
+    /// How long after that it asks again.
+    pause: Duration,
+    /// The [`Status::outline`] of its report and of the latest answers, once it has reported.
+    outlines: Option<[u64; 2]>,
+}
+
+impl Sequel {
+    /// Takes a survey's outcome, and tells whether to report it.
+    fn is_news(&mut self, status: &Status) -> bool {
+        let now = status.outline();
+        let kept = self.outlines.filter(|&[reported, latest]| now == reported || now != latest);
+        self.outlines = Some([kept.map_or(now, |[reported, _]| reported), now]);
+        kept.is_none()
+    }
 }
 
 impl Post {
@@ -99,6 +121,7 @@ impl Post {
             told: None,
             suspected: false,
             stall: None,
+            sequel: None,
             partings: Vec::new(),
         };
         watch.posts.lock().insert(key, watched);
@@ -271,6 +294,7 @@ impl Watched {
 
     /// Starts a survey if a wait is overdue. Gives the news that a stall is over.
     fn look(&mut self, now: Instant, others: &BTreeMap<u64, Self>) -> Option<String> {
+        self.health.sample_kernels();
         let beginnings = self.health.activity().beginnings(true);
         let age = |since: &Instant| now.saturating_duration_since(*since);
         if self.health.activity().beginnings(false).iter().any(|since| age(since) > QUICK) {
@@ -288,9 +312,19 @@ impl Watched {
         };
         let overdue = beginnings.iter().filter(|since| age(since) >= self.limit && is_news(**since)).min();
         let was_suspected = std::mem::replace(&mut self.suspected, overdue.is_some());
-        if let Some(&since) = overdue.filter(|_| was_suspected) {
-            self.stall = Some((since, false));
+        let lasts = self.stall.is_some_and(|(since, _)| beginnings.contains(&since)) && self.surveys.is_idle();
+        let is_due = |sequel: &&Sequel| lasts && self.told == Some(sequel.asked) && age(&sequel.asked) >= sequel.pause;
+        let next = match overdue.filter(|_| was_suspected) {
+            Some(&since) => {
+                self.stall = Some((since, false));
+                Some((self.limit, None))
+            }
+            None => self.sequel.as_ref().filter(is_due).map(|it| (it.pause.saturating_mul(2), it.outlines)),
+        };
+        if let Some((pause, outlines)) = next {
+            let before = self.told;
             self.survey(others, |surveys, rank| surveys.start(true, now, rank));
+            self.sequel = self.told.filter(|_| self.told != before).map(|asked| Sequel { asked, pause, outlines });
         }
         let (since, printed) = self.stall.take_if(|(since, _)| !beginnings.contains(since))?;
         let (me, seconds) = (self.mesh.card(), age(&since).as_secs_f64());
@@ -308,7 +342,7 @@ impl Watched {
                 _ = reply.send((key, self.id, status));
             } else if status.groups.iter().any(|group| group.seconds >= self.limit.as_secs_f64() / 2.0) {
                 self.stall.iter_mut().for_each(|(_, printed)| *printed = true);
-                report = Some(status.stall());
+                report = self.sequel.as_mut().is_none_or(|sequel| sequel.is_news(&status)).then(|| status.stall());
             }
         }
         report

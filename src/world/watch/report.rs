@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::survey::{Census, State};
 use crate::Rank;
+use crate::bootstrap::digest;
 use crate::health::{Account, Need, Ranks, Wait};
 
 /// The most groups of ranks in a report on a stall.
@@ -208,6 +209,13 @@ impl Status {
             (.., false) => format!("in {world}, {missing} have waited {seconds:.1} s for each other"),
             _ => format!("in {world}, a wait of {waiting} has lasted {seconds:.1} s"),
         }
+    }
+
+    /// A number that stands for who does what, whatever the times and the calls so far.
+    pub(super) fn outline(&self) -> u64 {
+        let parts =
+            self.groups.iter().map(|Group { ranks, doing, .. }| (ranks, doing.state, &doing.detail, &doing.missing));
+        digest(&parts.collect::<Vec<_>>())
     }
 
     /// The report on a stall.
