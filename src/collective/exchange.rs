@@ -27,7 +27,9 @@ impl Communicator {
             phases.push(calls.to_vec());
             match calls.last().filter(|call| self.exchanges(call)) {
                 Some(call @ Call { program: Some(program), .. }) => {
-                    program.expand(call, self.team.rank(), self.scratch()?, &mut phases)
+                    // A launch then has a message for each peer, side by side, and not one peer's after each other.
+                    let levels = program.expand(call, self.team.rank(), self.scratch()?);
+                    phases.extend(levels.into_iter().map(|level| self.in_shared_order(level).collect()));
                 }
                 Some(call) if call.input == call.output => self.swap(call, &mut phases),
                 Some(call) => self.shift_round(call, &mut phases),

@@ -109,6 +109,19 @@ impl Communicator {
             .then(|| (size + if call.kind == Kind::Send { peer } else { 2 * me + size - peer } - me) % size)
     }
 
+    /// Collectives, then each pair's first message by its shift, then each pair's second, and so on.
+    pub(super) fn in_shared_order(&self, calls: Vec<Call>) -> impl Iterator<Item = Call> {
+        let mut seen = HashMap::new();
+        let mut key = |call: &Call| {
+            let shift = self.shift(call)?;
+            let earlier = seen.entry((call.kind, shift)).and_modify(|count| *count += 1).or_insert(0usize);
+            Some((*earlier, shift, call.kind == Kind::Recv))
+        };
+        let mut keyed: Vec<_> = calls.into_iter().map(|call| (key(&call), call)).collect();
+        keyed.sort_by_key(|(key, _)| *key);
+        keyed.into_iter().map(|(_, call)| call)
+    }
+
     /// Fails the world with an error that a run found, so that the peers hear of it.
     fn fatal<T>(&self, outcome: Result<T>) -> Result<T> {
         let health = self.team.world().health();
@@ -252,15 +265,7 @@ impl Batch<'_> {
     /// into launches anywhere. A message to oneself becomes one copy.
     fn arrange(&mut self) -> Result<()> {
         let (communicator, me) = (self.communicator, self.communicator.team.rank());
-        let mut seen = HashMap::new();
-        let mut key = |call: &Call| {
-            let shift = communicator.shift(call)?;
-            let earlier = seen.entry((call.kind, shift)).and_modify(|count| *count += 1).or_insert(0usize);
-            Some((*earlier, shift, call.kind == Kind::Recv))
-        };
-        let mut keyed: Vec<_> = self.calls.drain(..).map(|call| (key(&call), call)).collect();
-        keyed.sort_by_key(|(key, _)| *key);
-        let mut calls = keyed.into_iter().map(|(_, call)| call);
+        let mut calls = communicator.in_shared_order(std::mem::take(&mut self.calls));
         while let Some(mut call) = calls.next() {
             if call.kind.is_pairwise() && call.root == me {
                 let matches = |other: &Call| {

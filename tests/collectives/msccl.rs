@@ -76,6 +76,26 @@ fn all_to_all() -> String {
     })
 }
 
+/// Every rank sends each peer every second chunk on a channel of its own, and then the rest. They fill several launches.
+fn all_to_all_in_channels() -> String {
+    file("alltoall", 3, 3 * 24, false, |rank| {
+        let block = |id: usize| {
+            let (peer, channel) = (id / 12, id % 12);
+            let steps = |kinds: &[&str]| -> String {
+                let chunks =
+                    [2 * id, 2 * id + 1].into_iter().flat_map(|chunk| kinds.iter().map(move |kind| (kind, chunk)));
+                chunks
+                    .enumerate()
+                    .map(|(index, (kind, chunk))| step(index, kind, ("i", chunk), ("o", chunk), 1))
+                    .collect()
+            };
+            let (peer, steps) = if peer == rank { (-1, steps(&["cpy"])) } else { (peer as i32, steps(&["s", "r"])) };
+            format!("<tb id='{id}' send='{peer}' recv='{peer}' chan='{channel}'>{steps}</tb>")
+        };
+        (0..36).map(block).collect()
+    })
+}
+
 fn load(bytes: impl AsRef<[u8]>) -> farside::Result<&'static Program> {
     let file = tempfile::Builder::new().suffix("ring.xml").tempfile().unwrap();
     std::fs::write(&file, bytes).unwrap();
@@ -104,6 +124,10 @@ fn programs_give_the_references_results_on_both_executors() {
                 let case = Case { datatype: DataType::I32, op, in_place, program: Some(program), skew: [4, 0], ..case };
                 member.verify(&comm, &[case, Case::new(Kind::AllReduce, 5)]);
             }
+        }
+        if member.world.size() == 3 {
+            let program = Some(load(all_to_all_in_channels()).unwrap());
+            member.verify(&comm, &[Case { program, ..Case::new(Kind::AllToAll, 24) }]);
         }
     };
     let layouts = [&[0, 0][..], &[0, 0, 0], &[0, 1, 0]];

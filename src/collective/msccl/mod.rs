@@ -140,8 +140,9 @@ impl Program {
         self.sizes.contains(&bytes) && self.obstacle(call, rank, size).is_none()
     }
 
-    /// Adds the phases in which `rank` does `call`, with [`SCRATCH`] bytes at `scratch`.
-    pub(super) fn expand(&self, call: &Call, rank: Rank, scratch: usize, phases: &mut Vec<Vec<Call>>) {
+    /// The phases in which `rank` does `call`, with [`SCRATCH`] bytes at `scratch`.
+    pub(super) fn expand(&self, call: &Call, rank: Rank, scratch: usize) -> Vec<Vec<Call>> {
+        let mut phases = Vec::new();
         let chunk = self.elements(call) / self.chunks * call.datatype.bytes();
         let pass = chunk.min(SCRATCH / self.scratch.max(1) / 16 * 16);
         for done in (0..chunk).step_by(pass) {
@@ -170,5 +171,6 @@ impl Program {
             };
             phases.extend(self.levels[rank.index()].iter().map(|level| level.iter().flat_map(calls).collect()));
         }
+        phases
     }
 }
