@@ -187,6 +187,8 @@ pub struct Planner {
 
 /// Chunks are multiples of this, so that a wave's accesses are whole lines.
 pub(super) const GRAIN: usize = 256;
+/// Large ones are multiples of this.
+const TILES: usize = 16 << 10;
 
 impl Planner {
     /// For a team of `size`, whose launches have at most `max_blocks`.
@@ -291,7 +293,7 @@ impl Planner {
     /// Cuts a slice into rounds, of which every block gets equally many.
     fn cut(&self, kind: Kind, algorithm: Algorithm, packets: bool, bytes: usize) -> Choice {
         let stride = self.stride(kind, algorithm, bytes);
-        let fan = if kind.is_pairwise() || self.size == 2 { 2 } else { self.size.next_power_of_two() };
+        let fan = if kind.is_pairwise() { 2 } else { self.size.next_power_of_two() };
         let mut slots = MAX_SLOTS as usize;
         let (least, most) = if packets {
             (1024, usize::MAX)
@@ -302,13 +304,14 @@ impl Planner {
             let depth = self.tuning.depth.unwrap_or(match (kind, algorithm) {
                 // Its second hop already shows that the slot of its first is free.
                 (Kind::AllReduce, Algorithm::TwoHop) => 1,
-                (Kind::Reduce | Kind::Gather | Kind::Scatter, _) | (Kind::Broadcast, Algorithm::OneHop) => 2,
+                (Kind::Reduce | Kind::Gather, _) | (Kind::Broadcast, Algorithm::OneHop) => 2,
                 _ => self.costs.depth,
             });
             slots = depth.saturating_mul(self.blocks).clamp(1, slots).min(self.slot_bytes / GRAIN);
             let wanted = self.tuning.chunk.unwrap_or((self.costs.step << 10) / fan);
-            // A power of two keeps all of a block's waves busy to the end of a step.
-            ((self.costs.least << 10) / fan, 1 << wanted.min(self.slot_bytes / slots).max(GRAIN).ilog2())
+            let most = wanted.min(self.slot_bytes / slots).max(GRAIN);
+            // Whole tiles keep a block's waves busy to the end of a step.
+            ((self.costs.least << 10) / fan, if most < TILES { 1 << most.ilog2() } else { most / TILES * TILES })
         };
         let least = if packets { self.tuning.chunk.unwrap_or(least).min(self.packet_bytes) } else { least };
         let blocks = self.blocks.min(slots);

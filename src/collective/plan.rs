@@ -115,23 +115,16 @@ pub(super) fn peers(range: Range<usize>, [a, b]: [usize; 2]) -> Peers {
     Peers { first: range.start as u16, count: count as u16, holes: [a.min(b), a.max(b)] }
 }
 
-fn exchange(action: Action, ring: u8, with: Peers, slice: u16) -> Step {
-    Step {
-        action,
-        ring_in: ring,
-        ring_out: ring,
-        extent: slice,
-        sources: with.count.next_power_of_two().ilog2() as u16,
-        ..IDLE
-    }
+fn exchange(action: Action, ring: u8, slice: u16) -> Step {
+    Step { action, ring_in: ring, ring_out: ring, extent: slice, ..IDLE }
 }
 
 pub(super) fn scatter(ring: u8, source: Operand, to: Peers) -> Step {
-    Step { source, to, ..exchange(Action::Scatter, ring, to, source.slice) }
+    Step { source, to, ..exchange(Action::Scatter, ring, source.slice) }
 }
 
 pub(super) fn gather(ring: u8, from: Peers, dest: Operand) -> Step {
-    Step { from, dest, ..exchange(Action::Gather, ring, from, dest.slice) }
+    Step { from, dest, ..exchange(Action::Gather, ring, dest.slice) }
 }
 
 pub(super) fn copy(source: Operand, dest: Operand) -> Step {

@@ -130,7 +130,7 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             dest: Operand,
             /// The place of `source` among a fold's sources, or `NONE`.
             own: u16,
-            /// How many sources a fold has in all; else the base-2 logarithm of its peers, rounded up.
+            /// How many sources a fold has in all.
             sources: u16,
             /// The number of its sources or of its destinations, whichever is larger.
             ends: u16,

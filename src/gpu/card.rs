@@ -109,7 +109,8 @@ impl Gpu {
         let mut modules = self.modules.lock();
         let mut sources: Vec<_> = units.iter().map(|unit| &*unit.source).collect();
         sources.retain(|source| !modules.contains_key(*source));
-        sources.sort_unstable();
+        // As it happens, this starts the longest compilations first.
+        sources.sort_unstable_by(|a, b| b.cmp(a));
         sources.dedup();
         let _entered = self.enter_relaxed()?;
         if !sources.is_empty() {

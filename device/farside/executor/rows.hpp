@@ -72,30 +72,54 @@ struct Rows {
   }
 };
 
-// Copies whole vectors to an aligned place, and from one if `ALIGNED`.
-template <bool ALIGNED>
+// A wave copies so many rows at a time.
+constexpr u32 CARRIED = 8;
+
 FARSIDE_DEVICE void carry_rows(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
-  constexpr u32 DEPTH = 8;
   FARSIDE_NO_UNROLL
-  for (u32 at = first_vector(crew, DEPTH); at < bytes; at += crew.threads * 16 * DEPTH) {
-    Rows<DEPTH> held = {};
-    if (ALIGNED || usize(from) % 16 == 0) held.load(from + at, bytes - at);
-    else held.load_any(from + at, bytes - at);
+  for (u32 at = first_vector(crew, CARRIED); at < bytes; at += crew.threads * 16 * CARRIED) {
+    Rows<CARRIED> held = {};
+    held.load(from + at, bytes - at);
     held.store(to + at, bytes - at, result);
   }
 }
 
-// A step's time is that of the loads that follow each other, so the bytes at either end travel beside the first rows.
+// The vector that starts `skew` bytes into `low`, and goes on in `high`.
+FARSIDE_DEVICE Vec shifted(Vec low, Vec high, u32 skew) {
+  u32 words[] = {low.word[0], low.word[1], low.word[2], low.word[3], high.word[0], high.word[1], high.word[2], high.word[3]};
+  FARSIDE_UNROLL
+  for (u32 i = 0; i < 6; i++) words[i] = skew & 8 ? words[i + 2] : words[i];
+  FARSIDE_UNROLL
+  for (u32 i = 0; i < 5; i++) words[i] = skew & 4 ? words[i + 1] : words[i];
+  FARSIDE_UNROLL
+  for (u32 i = 0; i < 4; i++) low.word[i] = u32((words[i] | u64(words[i + 1]) << 32) >> skew % 4 * 8);
+  return low;
+}
+
+// Stores whole cache lines, since a part of one costs as much as several. A step's time is that of the loads that follow
+// each other, so the bytes at either end travel beside the first rows, one for each thread.
 FARSIDE_COLD void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
-  const u32 head = least(u32(0 - usize(to)) % 16, bytes), body = (bytes - head) & ~15u;
-  const u32 at = crew.thread + (crew.thread < head ? 0 : body), edge = load_if(at < bytes, from + at);
-  carry_rows<false>(to + head, from + head, body, result, crew);
-  store_if(at < bytes, to + at, edge);
+  const u32 skew = u32(from - to) % 16, head = least(skew + (u32(0 - usize(to)) - skew) % 128, bytes);
+  const u32 body = (bytes - least(head + (0 - skew) % 16, bytes)) & ~15u;
+  const auto loose = [&](u32 index) { return index < head ? index : index + body; };
+  const u32 first = loose(crew.thread), edge = load_if(first < bytes, from + first);
+  FARSIDE_NO_UNROLL
+  for (u32 at = first_vector(crew, CARRIED); at < body; at += crew.threads * 16 * CARRIED) {
+    Rows<CARRIED> held = {}, next = {};
+    held.load(from + head - skew + at, body - at);
+    if (skew) next.load(from + head - skew + at + 16, body - at);
+    FARSIDE_UNROLL
+    for (u32 i = 0; i < CARRIED; i++) held.row[i] = shifted(held.row[i], next.row[i], skew);
+    held.store(to + head + at, body - at, result);
+  }
+  store_if(first < bytes, to + first, edge);
+  FARSIDE_NO_UNROLL
+  for (u32 i = crew.thread + crew.threads; i < bytes - body; i += crew.threads) to[loose(i)] = from[loose(i)];
 }
 
 FARSIDE_DEVICE void carry(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
   if ((usize(to) | usize(from) | bytes) % 16) carry_skewed(to, from, bytes, result, crew);
-  else carry_rows<true>(to, from, bytes, result, crew);
+  else carry_rows(to, from, bytes, result, crew);
 }
 
 // A fold's operands. Those of `to` from `results` on are results, the others slots.

@@ -193,14 +193,15 @@ struct Slots {
     else fold_skewed<T>(ends, rule, head, tail, crew);
   }
 
-  // The waves split into a power of two of crews, each with its own peers.
-  static FARSIDE_DEVICE void exchange(const Step& step, const Order& order, Crew all) {
-    const u32 wave = all.thread / WAVE, shift = least(step.sources, 31 - leading_zeros(all.threads / WAVE));
-    const Crew crew{(wave >> shift) * WAVE + all.thread % WAVE, all.threads >> shift};
+  // Blocks start with different peers, which keeps all links busy.
+  FARSIDE_DEVICE void exchange(const Step& step, const Order& order, Crew crew) const {
     const bool result = step.action != Action::Scatter || step.flags & WRITES_WINDOW;
     FARSIDE_NO_UNROLL
-    for (u32 i = wave & ((1 << shift) - 1); i < step.ends; i += 1 << shift)
+    for (u32 done = 0, i = step.ends ? call.block % step.ends : 0; done < step.ends; done++, i = i + 1 < step.ends ? i + 1 : 0) {
       if (order.to[i] != order.from[i]) carry(order.to[i], order.from[i], order.bytes[i], result, crew);
+      // The waves that got least of this copy go first in the next.
+      crew.thread = (crew.thread - (order.bytes[i] + CARRIED * ROW - 1) / (CARRIED * ROW) * WAVE) % WORKERS;
+    }
   }
 
   // Copies between a piece of each rank's block and the chunks of a step's rails. The waves share the pieces.
