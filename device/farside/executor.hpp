@@ -50,7 +50,7 @@ FARSIDE_DEVICE void execute(const Launch& launch) {
   const auto head = [&] { return Call<T, false, TIERED>{launch, *task, status, task->role, block, 0}; };
   if (thread < launch.size) desk.peers[thread] = launch.peers[TIERED ? head().entry(thread) : thread], desk.owed[thread] = false;
   await_stream();
-  if (thread == WORKERS) status.failed = 0, first_sequence = local ? 0 : load_relaxed((TIERED ? head().numbers() : launch.tallies[task->tally].sequence) + block);
+  if (thread == WORKERS) status.failed = desk.marks = 0, first_sequence = local ? 0 : load_relaxed((TIERED ? head().numbers() : launch.tallies[task->tally].sequence) + block);
   block_sync();
   FARSIDE_NO_UNROLL
   for (u64 sequence = first_sequence;; task = reinterpret_cast<const Task*>(launch.body + task->next), sequence++) {

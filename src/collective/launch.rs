@@ -38,14 +38,17 @@ pub fn units(tiered: bool) -> Vec<Unit<'static>> {
 }
 
 /// Loads them once for each GPU, with its first communicator: a later load could wait behind a spinning kernel.
-fn kernels(gpu: &Gpu, tiered: bool) -> Result<Arc<[Function]>> {
+fn kernels(gpu: &Arc<Gpu>, tiered: bool) -> Result<Arc<[Function]>> {
     type Loaded = HashMap<(GpuId, bool), Arc<[Function]>>;
     static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
     let mut loaded = LOADED.lock();
     // A part of a tiered team may be one that is not.
     for tiered in [false, tiered] {
         if let Entry::Vacant(place) = loaded.entry((gpu.info().id, tiered)) {
-            place.insert(gpu.load(&units(tiered))?.into());
+            let units = units(tiered);
+            let logging = |(kernel, unit): (_, &Unit)| Function { logs: !unit.entry.contains("burst"), ..kernel };
+            gpu.prepare_logs()?;
+            place.insert(gpu.load(&units)?.into_iter().zip(&units).map(logging).collect());
         }
     }
     Ok(loaded[&(gpu.info().id, tiered)].clone())

@@ -26,6 +26,13 @@ mirror! { "plan" uses "alarm", "element", "proxy";
         NEAR: u32 = 8;
         /// Places in an area that the signatures and packets of small calls go round, and most such calls in a launch.
         CELLS: u32 = 16;
+        /// Most marks in a launch's log. A mark is two words: nanoseconds; and an `Action` or one of the next two, with
+        /// the step's index from bit 8, its ends from bit 16 and its bytes from bit 32.
+        LOG_MARKS: u32 = 256;
+        /// A mark for the wait before a step.
+        MARK_WAIT: u32 = 4;
+        /// A mark for the end of a task's steps.
+        MARK_END: u32 = 5;
         /// An offset past every buffer of packets.
         NO_WAY: u32 = 1 << 30;
         /// No position, rank or slice.
@@ -334,6 +341,8 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             host_skew: u64,
             /// The segment of their mailboxes.
             segment: u64,
+            /// Where the first block notes its steps for a trace, or null.
+            log: Ptr<u64>,
             /// For each block, half the word at which its first task starts.
             tracks: [u8; MAX_BLOCKS as usize],
             /// Tasks, each followed by its steps.

@@ -97,9 +97,18 @@ impl Trace {
         self.add('M', track, None, ("", "thread_name"), &[("name", name.into())]);
     }
 
-    /// Adds a span that is over to a track.
-    pub fn span(&self, track: u32, [start, end]: [u64; 2], title: (&str, &str), details: Details) {
-        if self.add('B', track, Some(start), title, details) {
+    /// Adds a span that is over to a track, with those that `within` adds.
+    pub fn span(
+        &self,
+        track: u32,
+        [start, end]: [u64; 2],
+        title: (&str, &str),
+        details: Details,
+        within: impl FnOnce(),
+    ) {
+        let has_begun = self.add('B', track, Some(start), title, details);
+        within();
+        if has_begun {
             self.add('E', track, Some(end), ("", ""), &[]);
         }
     }

@@ -127,7 +127,7 @@ impl Gpu {
             // SAFETY: the module is loaded. This call also completes a lazy load.
             let raw = unsafe { receive(|out| self.api().module_function(out, module, name.as_ptr())) };
             let raw = raw.map_err(|cause| Error::Gpu(format!("cannot load the kernel {name:?}: {cause}")))?;
-            Ok(Function { raw, module, overlaps: false })
+            Ok(Function { raw, module, overlaps: false, logs: false })
         };
         units.iter().map(function).collect()
     }
@@ -143,8 +143,8 @@ impl Gpu {
             Launch { function: f.raw, overlaps: f.overlaps && self.can_overlap, blocks, threads, args, stream };
         if crate::events::is_on() {
             // SAFETY: the caller's promise.
-            let launch = || unsafe { self.driver.launch(&launch) }.map_err(Error::from);
-            return super::timing::timed(&self.runtime.open(self.info.ordinal)?, stream, blocks, launch);
+            let start = |args: &[u8]| unsafe { self.driver.launch(&Launch { args, ..launch }) }.map_err(Error::from);
+            return super::timing::timed(&self.runtime.open(self.info.ordinal)?, &launch, f.logs, start);
         }
         // SAFETY: the caller's promise.
         unsafe { self.driver.launch(&launch) }.map_err(Error::from)

@@ -107,6 +107,8 @@ pub struct Function {
     /// Lets the kernel start before the one ahead of it in the stream has ended, where the GPU can
     /// (sm_90 and later). It must then run `griddepcontrol.wait` before it touches memory.
     pub overlaps: bool,
+    /// Whether its argument is the executor's, and it notes its steps in a log that is given there.
+    pub logs: bool,
 }
 
 /// One launch of a kernel.

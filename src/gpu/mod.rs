@@ -12,6 +12,7 @@ mod driver;
 pub mod hip;
 mod memory;
 mod order;
+mod steps;
 mod stream;
 mod timing;
 

@@ -8,6 +8,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::driver::Launch;
+use super::steps::Log;
 use super::{Event, Gpu, Stream};
 use crate::Result;
 use crate::events::{self, trace::Trace};
@@ -23,6 +25,7 @@ struct Timed {
     blocks: u32,
     enqueued: u64,
     events: [Event; 2],
+    log: Option<Log>,
 }
 
 /// The launches of one stream.
@@ -37,16 +40,25 @@ struct Track {
 
 static TRACKS: Mutex<Vec<Track>> = Mutex::new(Vec::new());
 
-/// Runs `launch`, which adds one kernel to `stream`. A launch that is being captured is not timed.
+/// Runs `launch`, which adds `kernel` to its stream with the arguments that it is given. A launch that is being captured is not timed.
 #[cold]
-pub(super) fn timed(gpu: &Arc<Gpu>, stream: Stream, blocks: u32, launch: impl FnOnce() -> Result<()>) -> Result<()> {
-    let Some(trace) = events::trace().filter(|_| matches!(gpu.capturing(stream), Ok(None))) else { return launch() };
-    let Some((track, events)) = prepare(trace, gpu, stream) else { return launch() };
+pub(super) fn timed(
+    gpu: &Arc<Gpu>,
+    kernel: &Launch,
+    logs: bool,
+    launch: impl FnOnce(&[u8]) -> Result<()>,
+) -> Result<()> {
+    let &Launch { stream, blocks, args, .. } = kernel;
+    let Some(trace) = events::trace().filter(|_| matches!(gpu.capturing(stream), Ok(None))) else {
+        return launch(args);
+    };
+    let Some((track, events)) = prepare(trace, gpu, stream) else { return launch(args) };
     let (name, enqueued) = (events::current_call().unwrap_or_else(|| "kernel".into()), trace.now());
+    let (log, with_log) = logs.then(|| Log::attach(gpu, args)).flatten().unzip();
     let started = events[0].record(stream);
-    launch()?;
+    launch(with_log.as_deref().unwrap_or(args))?;
     if started.and_then(|()| events[1].record(stream)).is_ok() {
-        TRACKS.lock()[track].pending.push_back(Timed { name, blocks, enqueued, events });
+        TRACKS.lock()[track].pending.push_back(Timed { name, blocks, enqueued, events, log });
     }
     Ok(())
 }
@@ -78,12 +90,15 @@ fn collect() {
 impl Track {
     fn collect(&mut self, trace: &Trace, number: u32) -> Option<()> {
         self.pending.front()?.events[1].is_done().ok().filter(|&is_done| is_done)?;
-        let (Timed { name, blocks, enqueued, events: [before, after] }, now) = (self.pending.pop_front()?, trace.now());
+        let (Timed { name, blocks, enqueued, events: [before, after], log }, now) =
+            (self.pending.pop_front()?, trace.now());
         let between = |from: &Event, to: &Event| to.since(from).map_or(0, |time| time.as_nanos() as u64);
         let (free, gap) = self.last.as_ref().map_or((0, 0), |(last, time)| (*time, between(last, &before)));
         let length = between(&before, &after);
         let start = (free + gap).min(now.saturating_sub(length)).max(enqueued).max(free);
-        trace.span(number, [start, start + length], ("gpu", &name), &[("blocks", blocks.into())]);
+        let times = [start, start + length];
+        let steps = || log.into_iter().for_each(|log| log.show(trace, number, times));
+        trace.span(number, times, ("gpu", &name), &[("blocks", blocks.into())], steps);
         let older = self.last.replace((after, start + length)).map(|(event, _)| event);
         self.spare.extend(older.into_iter().chain([before]));
         Some(())

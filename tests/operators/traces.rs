@@ -32,6 +32,7 @@ fn gpu_work_has_a_track_and_follows_its_call() {
     for rank in 0..2 {
         let (kernels, host): (Vec<_>, Vec<_>) =
             of_rank(&slices, rank).partition(|slice| slice.track.starts_with("GPU "));
+        let kernels: Vec<_> = kernels.into_iter().filter(|slice| !slice.path.contains('/')).collect();
         let calls = host.iter().filter(|slice| {
             slice.path.starts_with("nccl") && !slice.path.contains("network") && slice.path.contains('/')
         });
@@ -52,6 +53,23 @@ fn gpu_work_has_a_track_and_follows_its_call() {
         slices.iter().any(|slice| slice.path.ends_with("all-reduce"))
             && !slices.iter().any(|slice| slice.track.starts_with("GPU "))
     );
+}
+
+#[test]
+fn a_kernel_shows_the_steps_of_its_plan() {
+    let mut command = scenario("sums_of_four_sizes", 2, On::Gpu);
+    let (slices, ..) = traced(command.envs([("FARSIDE_PLAN", "two-hop,slots"), ("FARSIDE_MAX_BLOCKS", "1")]));
+    for rank in 0..2 {
+        let steps = of_rank(&slices, rank).filter(|slice| slice.track.starts_with("GPU "));
+        let steps: Vec<_> = steps.collect();
+        let last = steps.iter().rposition(|slice| slice.path == "all-reduce").unwrap();
+        // Each rank sends its peer half of the 400,000 bytes, folds the other half, and gets the peer's.
+        for name in ["scatter", "fold", "gather"] {
+            let own = steps[last..].iter().filter(|slice| slice.path == format!("all-reduce/{name}"));
+            let bytes: u64 = own.map(|slice| slice.details["bytes"].as_u64().unwrap()).sum();
+            assert!(bytes.abs_diff(200_000) < 1024, "{name}: {bytes} in {steps:?}");
+        }
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <chrono>
 #include <cstdio>
 #include <deque>
 #include <latch>
@@ -172,6 +173,10 @@ void run_grid(void (*kernel)(const void*), const void* args, unsigned blocks, un
 
 #pragma GCC visibility push(default)
 extern "C" const FarsideLane* farside_lane() { return block ? &block->lane->id : nullptr; }
+
+extern "C" unsigned long long farside_nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 extern "C" void farside_pause() {
   block->paused = true;

@@ -35,6 +35,8 @@ struct Desk {
   // Whether this rank's signature has yet to leave for a position.
   bool owed[MAX_PEERS];
   Order orders[2];
+  // How many marks the launch's log holds.
+  u32 marks;
 };
 
 FARSIDE_DEVICE u32 position(const Peers& peers, u32 index) {
@@ -222,6 +224,14 @@ struct Slots {
     }
   }
 
+  // For a trace: notes that the first block starts on an order, or on the wait for it.
+  FARSIDE_DEVICE void mark(const Order& order, bool waits) const {
+    if (!launch.log || block_index() || thread_index() != WORKERS || desk.marks == LOG_MARKS) return;
+    const Step* step = order.step == NONE ? nullptr : steps + order.step;
+    const u32 what = !step ? MARK_END : (waits ? MARK_WAIT : u32(step->action)) | order.step << 8 | step->ends << 16;
+    store_pair(launch.log + 2 * desk.marks++, {nanoseconds(), what | u64(order.bytes[0]) << 32});
+  }
+
   // `check` is called before each wait, with the end of the positions that it may be for, and at the end.
   // False if the world has failed.
   template <class Check>
@@ -240,11 +250,13 @@ struct Slots {
       if (TIERED && !over && checked < end && steps[order.step].from.count) order.late = true, checked = end;
       block_sync();
       const bool late = order.late;
+      mark(order, late);
       signal(desk.orders[turn ^ 1], present);
       if (late || over) check(end);
       if (over) return true;
       if (late) call.require(wait_until(launch.alarm, [&] { return is_ready(order, coming); }));
       if (late && !call.sync()) return false;
+      if (late) mark(order, false);
       wave_sync();
       present = coming;
     }

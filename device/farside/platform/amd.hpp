@@ -53,6 +53,18 @@ FARSIDE_DEVICE void block_sync() {
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
+// The real-time counter runs at 100 MHz, or at 25 up to gfx90a. From gfx11 on, a message asks for it.
+FARSIDE_DEVICE u64 nanoseconds() {
+#if defined(__gfx906__) || defined(__gfx908__) || defined(__gfx90a__)
+  return 40 * __builtin_amdgcn_s_memrealtime();
+#elif defined(__GFX9__) || defined(__GFX10__)
+  return 10 * __builtin_amdgcn_s_memrealtime();
+#elif defined(__HIP_DEVICE_COMPILE__)
+  return 10 * __builtin_amdgcn_s_sendmsg_rtnl(0x83);
+#else
+  return 0;
+#endif
+}
 FARSIDE_DEVICE void wave_sync() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
   __builtin_amdgcn_wave_barrier();

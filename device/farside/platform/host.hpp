@@ -24,6 +24,7 @@ struct FarsideLane {
 };
 const FarsideLane* farside_lane();
 void farside_pause();
+unsigned long long farside_nanoseconds();
 void farside_block_sync();
 void farside_wave_sync(unsigned width);
 }
@@ -40,6 +41,7 @@ inline u32 block_count() { return farside_lane()->blocks; }
 inline void block_sync() { farside_block_sync(); }
 inline void wave_sync() { farside_wave_sync(WAVE); }
 inline void pause() { farside_pause(); }
+inline u64 nanoseconds() { return farside_nanoseconds(); }
 
 inline Vec load_once(const void* at) { return *static_cast<const Vec*>(at); }
 inline void store_once(void* at, Vec v) { *static_cast<Vec*>(at) = v; }

@@ -32,6 +32,11 @@ FARSIDE_DEVICE void assume_flat() {
 FARSIDE_DEVICE void block_sync() { __syncthreads(); }
 FARSIDE_DEVICE void wave_sync() { __syncwarp(); }
 FARSIDE_DEVICE void pause() {}
+FARSIDE_DEVICE u64 nanoseconds() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
 FARSIDE_DEVICE u32 leading_zeros(u32 word) { return __clz(word); }
 FARSIDE_DEVICE void copy_bits(void* to, const void* from, usize bytes) { memcpy(to, from, bytes); }
 

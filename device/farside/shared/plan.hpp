@@ -13,6 +13,9 @@ constexpr u32 MAX_SLOTS = 128u;
 constexpr u32 BODY_WORDS = 468u;
 constexpr u32 NEAR = 8u;
 constexpr u32 CELLS = 16u;
+constexpr u32 LOG_MARKS = 256u;
+constexpr u32 MARK_WAIT = 4u;
+constexpr u32 MARK_END = 5u;
 constexpr u32 NO_WAY = 1073741824u;
 constexpr u16 NONE = 65535u;
 constexpr u16 EACH = 65534u;
@@ -170,8 +173,9 @@ struct alignas(8) Launch {
   ProxyQueue *proxy;
   u64 host_skew;
   u64 segment;
+  u64 *log;
   u8 tracks[MAX_BLOCKS];
   u64 body[BODY_WORDS];
 };
-static_assert(sizeof(Launch) == 4072, "as in Rust");
+static_assert(sizeof(Launch) == 4080, "as in Rust");
 }  // namespace farside
