@@ -109,8 +109,7 @@ impl Gpu {
         let mut modules = self.modules.lock();
         let mut sources: Vec<_> = units.iter().map(|unit| &*unit.source).collect();
         sources.retain(|source| !modules.contains_key(*source));
-        // As it happens, this starts the longest compilations first.
-        sources.sort_unstable_by(|a, b| b.cmp(a));
+        sources.sort_unstable();
         sources.dedup();
         let _entered = self.enter_relaxed()?;
         if !sources.is_empty() {

@@ -84,21 +84,20 @@ FARSIDE_DEVICE void carry_rows(u8* to, const u8* from, u32 bytes, bool result, C
   }
 }
 
-// The vector that starts `skew` bytes into `low`, and goes on in `high`.
-FARSIDE_DEVICE Vec shifted(Vec low, Vec high, u32 skew) {
-  u32 words[] = {low.word[0], low.word[1], low.word[2], low.word[3], high.word[0], high.word[1], high.word[2], high.word[3]};
+// Makes each row the vector that starts `WORDS` words and some `bits` into it, and goes on in that of `next`.
+template <u32 WORDS>
+FARSIDE_DEVICE void shift_rows(Rows<CARRIED>& rows, const Rows<CARRIED>& next, u32 bits) {
   FARSIDE_UNROLL
-  for (u32 i = 0; i < 6; i++) words[i] = skew & 8 ? words[i + 2] : words[i];
-  FARSIDE_UNROLL
-  for (u32 i = 0; i < 5; i++) words[i] = skew & 4 ? words[i + 1] : words[i];
-  FARSIDE_UNROLL
-  for (u32 i = 0; i < 4; i++) low.word[i] = u32((words[i] | u64(words[i + 1]) << 32) >> skew % 4 * 8);
-  return low;
+  for (u32 i = 0; i < CARRIED; i++) {
+    const auto word = [&](u32 at) { return u64(at < 4 ? rows.row[i].word[at] : next.row[i].word[at - 4]); };
+    FARSIDE_UNROLL
+    for (u32 j = 0; j < 4; j++) rows.row[i].word[j] = u32((word(WORDS + j) | word(WORDS + j + 1) << 32) >> bits);
+  }
 }
 
 // Stores whole cache lines, since a part of one costs as much as several. A step's time is that of the loads that follow
 // each other, so the bytes at either end travel beside the first rows, one for each thread.
-FARSIDE_COLD void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
+FARSIDE_APART void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
   const u32 skew = u32(from - to) % 16, head = least(skew + (u32(0 - usize(to)) - skew) % 128, bytes);
   const u32 body = (bytes - least(head + (0 - skew) % 16, bytes)) & ~15u;
   const auto loose = [&](u32 index) { return index < head ? index : index + body; };
@@ -108,8 +107,10 @@ FARSIDE_COLD void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, C
     Rows<CARRIED> held = {}, next = {};
     held.load(from + head - skew + at, body - at);
     if (skew) next.load(from + head - skew + at + 16, body - at);
-    FARSIDE_UNROLL
-    for (u32 i = 0; i < CARRIED; i++) held.row[i] = shifted(held.row[i], next.row[i], skew);
+    if (skew < 4) shift_rows<0>(held, next, skew % 4 * 8);
+    else if (skew < 8) shift_rows<1>(held, next, skew % 4 * 8);
+    else if (skew < 12) shift_rows<2>(held, next, skew % 4 * 8);
+    else shift_rows<3>(held, next, skew % 4 * 8);
     held.store(to + head + at, body - at, result);
   }
   store_if(first < bytes, to + first, edge);
@@ -174,7 +175,7 @@ FARSIDE_DEVICE void fold_rows(const Ends& ends, const Rule& rule, u32 start, u32
 
 // Apart from the usual loop, which has no registers to spare for it.
 template <class T>
-FARSIDE_COLD void fold_skewed(Ends ends, Rule rule, u32 start, u32 bytes, Crew crew) {
+FARSIDE_APART void fold_skewed(Ends ends, Rule rule, u32 start, u32 bytes, Crew crew) {
   fold_rows<T, false>(ends, rule, start, bytes, crew);
 }
 

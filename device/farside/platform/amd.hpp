@@ -4,6 +4,8 @@
 #define FARSIDE_DEVICE __attribute__((device, always_inline)) inline
 #define FARSIDE_EITHER __attribute__((host)) FARSIDE_DEVICE
 #define FARSIDE_COLD static __attribute__((device, noinline, unused))
+// A call would save its registers in scratch memory.
+#define FARSIDE_APART FARSIDE_DEVICE
 #define FARSIDE_SHARED __attribute__((shared))
 #define FARSIDE_UNROLL _Pragma("unroll")
 #define FARSIDE_NO_UNROLL _Pragma("nounroll")

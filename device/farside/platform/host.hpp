@@ -5,6 +5,7 @@
 #define FARSIDE_DEVICE inline
 #define FARSIDE_EITHER inline
 #define FARSIDE_COLD inline
+#define FARSIDE_APART inline
 #define FARSIDE_SHARED static thread_local
 #define FARSIDE_UNROLL
 #define FARSIDE_NO_UNROLL

@@ -8,6 +8,8 @@
 #define FARSIDE_EITHER __host__ FARSIDE_DEVICE
 #endif
 #define FARSIDE_COLD static __device__ __noinline__ __attribute__((unused))
+// A loop that needs all registers, and would make its caller's loops spill.
+#define FARSIDE_APART FARSIDE_COLD
 #define FARSIDE_SHARED __shared__
 #define FARSIDE_UNROLL _Pragma("unroll")
 #define FARSIDE_NO_UNROLL _Pragma("unroll 1")
