@@ -84,15 +84,15 @@ FARSIDE_DEVICE void carry_rows(u8* to, const u8* from, u32 bytes, bool result, C
   }
 }
 
-// Makes each row the vector that starts `WORDS` words and some `bits` into it, and goes on in that of `next`.
-template <u32 WORDS>
-FARSIDE_DEVICE void shift_rows(Rows<CARRIED>& rows, const Rows<CARRIED>& next, u32 bits) {
-  FARSIDE_UNROLL
-  for (u32 i = 0; i < CARRIED; i++) {
-    const auto word = [&](u32 at) { return u64(at < 4 ? rows.row[i].word[at] : next.row[i].word[at - 4]); };
-    FARSIDE_UNROLL
-    for (u32 j = 0; j < 4; j++) rows.row[i].word[j] = u32((word(WORDS + j) | word(WORDS + j + 1) << 32) >> bits);
-  }
+// The vector that starts `skew` bytes into `low`, and goes on in `high`.
+FARSIDE_DEVICE Vec shifted(Vec low, Vec high, u32 skew) {
+  // Masks, since AMD's compiler would make an array in scratch memory of a choice.
+  const auto word = [&](u32 at) { return at < 4 ? low.word[at] : high.word[at - 4]; };
+  const auto either = [&](u32 bit, u32 usual, u32 later) { return usual ^ ((usual ^ later) & (0 - u32(bool(skew & bit)))); };
+  const auto half = [&](u32 at) { return either(8, word(at), word(at + 2)); };
+  const auto whole = [&](u32 at) { return u64(either(4, half(at), half(at + 1))); };
+  const auto part = [&](u32 at) { return u32((whole(at) | whole(at + 1) << 32) >> skew % 4 * 8); };
+  return {{part(0), part(1), part(2), part(3)}};
 }
 
 // Stores whole cache lines, since a part of one costs as much as several. A step's time is that of the loads that follow
@@ -107,10 +107,8 @@ FARSIDE_APART void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, 
     Rows<CARRIED> held = {}, next = {};
     held.load(from + head - skew + at, body - at);
     if (skew) next.load(from + head - skew + at + 16, body - at);
-    if (skew < 4) shift_rows<0>(held, next, skew % 4 * 8);
-    else if (skew < 8) shift_rows<1>(held, next, skew % 4 * 8);
-    else if (skew < 12) shift_rows<2>(held, next, skew % 4 * 8);
-    else shift_rows<3>(held, next, skew % 4 * 8);
+    FARSIDE_UNROLL
+    for (u32 i = 0; i < CARRIED; i++) held.row[i] = shifted(held.row[i], next.row[i], skew);
     held.store(to + head + at, body - at, result);
   }
   store_if(first < bytes, to + first, edge);
