@@ -2,8 +2,9 @@
  *
  *     PROGRAM RESULTS PAGE PROBE CALL:COUNT:OFFSET:EXTENT...
  *
- * It adds to the file RESULTS a line `time CASE NANOSECONDS PROBE PROBE` for each batch, and from each process a line
- * `sum CASE PROCESS CHECKSUM`, which the command compares with its own reference. PAGE is a file of zeros to share. */
+ * For each case that it knows, it adds lines to the file RESULTS: `begin CASE`, `time CASE NANOSECONDS PROBE PROBE` for
+ * each batch, and from each process `sum CASE PROCESS CHECKSUM`, which the command compares with its own reference.
+ * PAGE is a file of zeros to share. */
 #include <fcntl.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -105,6 +106,7 @@ static void measure(char **words, void *sources, void *dests) {
     choose(words[4 + index]);
     source = (float *)sources + offset, dest = (float *)dests + 2 * offset;
     if (!run(0)) continue;
+    if (me == 0) dprintf(results, "begin %d\n", index);
     enum { BATCHES = 11 };
     long times = 1, total = 0, spent[BATCHES], probes[BATCHES + 1] = {0};
     int done = 0;

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::access::{Atomic, Width};
 pub use self::context::{Context, Signal};
-pub use self::protocol::Responder;
+pub use self::protocol::{Head, Responder};
 pub use self::proxy::Proxy;
 pub use self::route::{Backend, Ends, Found, Offers, Provider, Route, Router};
 pub use self::segment::{Exposed, Segment, SegmentRef, Segments};

@@ -1,6 +1,7 @@
 //! The `farside` command, used as a user would: from the built tree.
 
 mod bench;
+mod bench_all;
 mod info;
 mod mps;
 mod plan;

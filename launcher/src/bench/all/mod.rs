@@ -129,6 +129,8 @@ pub fn main(command: Command) -> Result<u8> {
             let call = chooses(&arguments.calls, &*row.call) && row.bytes <= arguments.largest;
             call && arguments.wants(row.part) && chooses(&arguments.ranks, row.ranks)
         });
+        results.gaps.retain(|gap| gap.parts.is_empty() || gap.parts.iter().any(|&part| arguments.wants(part)));
+        results.about.retain(|line| results.rows.iter().any(|row| line.starts_with(&row.part.memory.to_string())));
         return report(&arguments, &results);
     }
     let farside = std::env::current_exe().map_err(Error::cannot("find the farside command"))?;

@@ -73,7 +73,7 @@ pub fn run(arguments: &Arguments, folder: &Path, farside: PathBuf) -> Result<Res
     let mut run = Run { arguments, runner, peers, gpus, results };
     for stage in stages {
         let part = stage[0];
-        run.runner.stage(Vec::from_iter(stage.iter().map(Part::to_string)).join(", "));
+        run.runner.stage(Vec::from_iter(stage.iter().map(Part::to_string)).join("; "));
         if !run.results.rows.iter().any(|row| row.part.memory == part.memory) {
             let about = run.about(part.memory);
             run.results.about.retain(|line| *line != about);

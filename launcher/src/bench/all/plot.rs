@@ -44,7 +44,7 @@ pub fn draw(results: &Results) -> Result<String, impl std::error::Error> {
     // The first group with a peer, and on a GPU the one in a graph.
     let curve = curve.min_by_key(|(_, rows)| (rows[0].peer.is_none(), rows[0].variant != "graph"));
     groups.retain(|(_, rows)| rows.iter().any(|row| row.peer.is_some()));
-    let widths = [if curve.is_some() { 420 } else { 0 }, if groups.is_empty() { 0 } else { 640 }];
+    let widths = [if curve.is_some() { 420 } else { 0 }, if groups.is_empty() { 0 } else { 680 }];
     let (mut text, height) = (String::new(), 110 + 27 * groups.len().max(10) as u32);
     let drawn = (|| {
         let size = (widths.iter().sum::<u32>().max(420), height + 8 + 18 * results.about.len() as u32);
@@ -118,7 +118,7 @@ fn speed_ups(area: &Area, groups: &[(String, Vec<&Row>)]) -> Drawn {
     let mut chart = ChartBuilder::on(&area)
         .margin_right(44)
         .x_label_area_size(28)
-        .y_label_area_size(300)
+        .y_label_area_size(315)
         .build_cartesian_2d(SPAN.0.log2()..SPAN.1.log2(), bottom..0.0)?;
     let (left, right) = (chart.x_range().start, chart.x_range().end);
     for power in (left as i32 + 1..=right as i32).map(f64::from) {
@@ -139,8 +139,8 @@ fn speed_ups(area: &Area, groups: &[(String, Vec<&Row>)]) -> Drawn {
         chart.draw_series([
             EmptyElement::at((place(mean), middle)) + Rectangle::new([(-1, -10), (2, 10)], INK.filled())
         ])?;
-        let names = Text::new(name.clone(), (-292, 0), font(15, &INK, HPos::Left));
-        let peers = Text::new(peers(rows), (-6, 0), font(14, &FAINT, HPos::Right));
+        let names = Text::new(name.clone(), (-307, 0), font(15, &INK, HPos::Left));
+        let peers = Text::new(format!("vs {}", peers(rows)), (-4, 0), font(14, &FAINT, HPos::Right));
         chart.draw_series([EmptyElement::at((left, middle)) + names + peers])?;
         let mean = Text::new(format!("{mean:.1}×"), (44, 0), bold(16, &INK, HPos::Right));
         chart.draw_series([EmptyElement::at((right, middle)) + mean])?;

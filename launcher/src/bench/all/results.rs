@@ -23,7 +23,7 @@ macro_rules! choices {
 
 choices! {
     Memory: Gpu "GPU", Host "host";
-    Face: Nccl "NCCL", Rocshmem "rocSHMEM", Openshmem "OpenSHMEM", Rust "Rust";
+    Face: Nccl "NCCL API", Rocshmem "rocSHMEM", Openshmem "OpenSHMEM", Rust "Rust";
     Transport: Mapped "mapped", Tcp "TCP", Verbs "verbs", Plugin "plugin";
 }
 
@@ -37,8 +37,8 @@ pub struct Part {
 
 impl fmt::Display for Part {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", self.memory, self.face)?;
-        if self.transport == Transport::Mapped { Ok(()) } else { write!(f, " over {}", self.transport) }
+        write!(f, "{} on {}", self.face, self.memory)?;
+        if self.transport == Transport::Mapped { Ok(()) } else { write!(f, ", {}", self.transport) }
     }
 }
 
@@ -162,5 +162,6 @@ pub fn geometric_mean(values: impl Iterator<Item = f64>) -> Option<f64> {
 /// The names of the rows' peers.
 pub fn peers(rows: &[&Row]) -> String {
     let names = rows.iter().filter_map(|row| Some(&*row.peer.as_ref()?.0));
+    let names = names.map(|name| if matches!(name, "MPI" | "OSHMEM") { "Open MPI" } else { name });
     Vec::from_iter(std::collections::BTreeSet::from_iter(names)).join(", ")
 }

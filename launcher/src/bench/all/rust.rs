@@ -52,6 +52,8 @@ pub fn main(words: &[String]) -> Result<u8> {
         if !program.run(case, 0)? {
             continue;
         }
+        let mut report = |text: String| results.write_all(text.as_bytes()).map_err(Error::cannot("keep the results"));
+        report(if me == 0 { format!("begin {index}\n") } else { String::new() })?;
         let (mut times, mut total, mut lines) = (1, 0.0, String::new());
         program.batch(case, 2)?;
         while program.batch(case, times)? < least || program.batch(case, times)? < least {
@@ -67,8 +69,7 @@ pub fn main(words: &[String]) -> Result<u8> {
         for (spent, before, after) in batches.into_iter().filter(|_| me == 0) {
             lines += &format!("time {index} {spent} {before} {after}\n");
         }
-        lines += &format!("sum {index} {me} {}\n", program.check(case)?);
-        results.write_all(lines.as_bytes()).map_err(Error::cannot("keep the results"))?;
+        report(lines + &format!("sum {index} {me} {}\n", program.check(case)?))?;
     }
     Ok(0)
 }

@@ -40,6 +40,9 @@ pub struct Heat {
     pub turns: u16,
 }
 
+/// How many cases may end a contender's job before it is given up.
+const FATAL_CASES: usize = 3;
+
 /// Microseconds a call, and the probes before and after.
 type Batch = (f64, [f64; 2]);
 
@@ -48,23 +51,37 @@ type Batch = (f64, [f64; 2]);
 struct Sample {
     batches: Vec<Batch>,
     wrong: bool,
+    /// Whether it ended a job, and is left out from then on.
+    fatal: bool,
 }
 
 impl Heat {
     pub fn run(&self, contenders: &[Contender], runner: &Runner, results: &mut Results) {
         // The last is that of start-up.
         let mut samples = vec![vec![Sample::default(); self.cases.len() + 1]; contenders.len()];
-        let (mut failed, mut expected) = (vec![false; contenders.len()], BTreeMap::new());
+        let (mut lives, mut expected) = (vec![FATAL_CASES; contenders.len()], BTreeMap::new());
         for turn in 1..=self.turns {
-            for ((contender, samples), failed) in contenders.iter().zip(&mut samples).zip(&mut failed) {
+            for ((contender, samples), lives) in contenders.iter().zip(&mut samples).zip(&mut lives) {
                 runner.show(format!("{} ranks, turn {turn} of {}, {}", self.ranks, self.turns, contender.name));
-                let outcome = if *failed { Ok(()) } else { self.turn(contender, runner, samples, &mut expected) };
-                let what = format!("{} on {} ranks ({}, {})", contender.name, self.ranks, self.memory, self.transport);
-                *failed |= outcome.is_err();
-                match (outcome, contender.role) {
-                    (Err(why), Role::Ours(_)) => results.fail(what, why),
-                    (Err(why), _) => results.lack(format!("some or all of {what}"), why),
-                    (Ok(()), _) => {}
+                let mut next = 0;
+                while *lives > 0 {
+                    let cases = Vec::from_iter((next..self.cases.len()).filter(|&index| !samples[index].fatal));
+                    let mut begun = None;
+                    let Err(why) = self.turn(contender, runner, &cases, samples, &mut expected, &mut begun) else {
+                        break;
+                    };
+                    let when = begun
+                        .map_or(format!("on {} ranks", self.ranks), |index| format!("at {}", self.describe(index)));
+                    let what = format!("{} ({}, {}) {when}", contender.name, self.memory, self.transport);
+                    if matches!(contender.role, Role::Ours(_)) {
+                        results.fail(what, why)
+                    } else {
+                        results.lack(what, why)
+                    }
+                    match begun {
+                        Some(index) => (samples[index].fatal, next, *lives) = (true, index + 1, *lives - 1),
+                        None => *lives = 0,
+                    }
                 }
             }
         }
@@ -80,39 +97,42 @@ impl Heat {
         }
     }
 
-    /// Runs one job. What it reported before a failure counts.
+    /// Runs one job on `cases`. What it reported before a failure counts, and `begun` is the case that it did not finish.
     fn turn(
         &self,
         contender: &Contender,
         runner: &Runner,
+        cases: &[usize],
         samples: &mut [Sample],
         expected: &mut BTreeMap<(usize, usize), Option<u64>>,
+        begun: &mut Option<usize>,
     ) -> Result<(), String> {
         let folder = tempfile::tempdir_in(&runner.folder).map_err(|cause| cause.to_string())?;
         let [report, page]: [PathBuf; 2] = ["report", "page"].map(|name| folder.path().join(name));
         fs::write(&report, "").and_then(|()| fs::write(&page, [0; 4096])).map_err(|cause| cause.to_string())?;
         let probing = self.memory == Memory::Host && self.ranks == 2 && !self.crowded;
-        let job = |cases: &[Case]| {
+        let job = |cases: &[usize]| {
             let mut command = (contender.command)();
-            command.arg(&report).arg(&page).arg(u8::from(probing).to_string()).args(cases.iter().map(Case::word));
+            command.arg(&report).arg(&page).arg(u8::from(probing).to_string());
+            command.args(cases.iter().map(|&index| self.cases[index].word()));
             runner.run(&mut command)
         };
         if self.start_up {
             samples[self.cases.len()].batches.push((job(&[])?.as_secs_f64() * 1e6, [0.0; 2]));
         }
-        let outcome = if self.cases.is_empty() { Ok(()) } else { job(&self.cases).map(drop) };
+        let outcome = if cases.is_empty() { Ok(()) } else { job(cases).map(drop) };
         let text = fs::read_to_string(&report).map_err(|cause| cause.to_string())?;
         let (mut batches, mut sums) = (vec![Vec::new(); self.cases.len()], vec![Vec::new(); self.cases.len()]);
         let mut read = |line: &str| {
-            match *Vec::from_iter(line.split(' ')) {
-                ["time", case, time, before, after] => {
-                    let batch =
-                        (time.parse::<f64>().ok()?.max(1e-3) / 1e3, [before.parse().ok()?, after.parse().ok()?]);
-                    batches.get_mut(case.parse::<usize>().ok()?)?.push(batch);
+            let words = Vec::from_iter(line.split(' '));
+            let index = *cases.get(words.get(1)?.parse::<usize>().ok()?)?;
+            match words[..] {
+                ["begin", _] => *begun = Some(index),
+                ["time", _, time, before, after] => {
+                    let probes = [before.parse().ok()?, after.parse().ok()?];
+                    batches[index].push((time.parse::<f64>().ok()?.max(1e-3) / 1e3, probes));
                 }
-                ["sum", case, rank, sum] => {
-                    sums.get_mut(case.parse::<usize>().ok()?)?.push((rank.parse().ok()?, sum.parse().ok()?));
-                }
+                ["sum", _, rank, sum] => sums[index].push((rank.parse().ok()?, sum.parse().ok()?)),
                 _ => return None,
             }
             Some(())
@@ -127,6 +147,7 @@ impl Heat {
             if sums.len() == self.ranks {
                 samples[index].wrong |= contender.role != Role::Floor && sums.iter().any(wrong);
                 samples[index].batches.extend(batches);
+                begun.take_if(|begun| *begun == index);
             }
         }
         outcome
@@ -150,7 +171,9 @@ impl Heat {
         let peer = peers.min_by_key(|(contender, _)| contender.role != like);
         let floor = sides.clone().find(|(contender, _)| contender.role == Role::Floor);
         let compared = [Some(ours), peer.map(|side| side.1), floor.map(|side| side.1)];
-        let probe = common_probe(&Vec::from_iter(compared.into_iter().flatten().map(|sample| &sample.batches[..])));
+        let compared = Vec::from_iter(compared.into_iter().flatten().map(|sample| &sample.batches[..]));
+        // Without a probe that suits all, the floor goes without.
+        let probe = common_probe(&compared).or_else(|| common_probe(&compared[..compared.len().min(2)]));
         let case = self.cases.get(index);
         let target = match (self.transport, face) {
             _ if self.crowded => 1.0,
@@ -193,7 +216,7 @@ fn common_probe(sides: &[&[Batch]]) -> Option<f64> {
 fn typical(batches: &[Batch], probe: Option<f64>) -> f64 {
     let mut times = Vec::from_iter(like(batches, probe));
     times.sort_by(f64::total_cmp);
-    times[times.len() / 4]
+    times.get(times.len() / 4).copied().unwrap_or_else(|| typical(batches, None))
 }
 
 #[cfg(test)]
