@@ -404,6 +404,34 @@ fn a_mismatch_fails_every_rank_with_both_calls() {
 }
 
 #[test]
+fn a_small_mismatch_of_type_kind_root_or_message_gives_both_sides() {
+    let call = |kind, count, datatype, root| Call { root: Rank(root), ..Call::new(kind, 0, 0, count, datatype) };
+    let (sum, [f32, bf16]) = (call(Kind::AllReduce, 1, DataType::F32, 0), [DataType::F32, DataType::Bf16]);
+    let cases = [
+        ([call(Kind::AllReduce, 1, bf16, 0), sum], ["all-reduce of 1 bf16", "all-reduce of 1 f32"]),
+        ([call(Kind::AllGather, 1, f32, 0), sum], ["all-gather of 1 f32", "in collective 1, "]),
+        ([0, 1].map(|root| call(Kind::Broadcast, 1, f32, root)), ["with root 0", "with root 1"]),
+        ([call(Kind::Send, 8, f32, 1), call(Kind::Recv, 9, f32, 0)], ["a send of 8 f32", "a receive of 9 f32"]),
+        ([call(Kind::Send, 8, bf16, 1), call(Kind::Recv, 4, f32, 0)], ["a send of 8 bf16", "a receive of 4 f32"]),
+    ];
+    let check = |setup: Setup| {
+        for (calls, words) in cases {
+            setup.run(|member| {
+                let (comm, buffer) = (member.communicator(&Options::default()), member.store(&[0; 64], 0));
+                member.meet();
+                let sent = member.submit(&comm, &[Call { input: buffer, output: buffer, ..calls[member.rank] }]);
+                // A small send is over before its receive has looked at it.
+                assert!(sent.is_err() || calls[member.rank].kind == Kind::Send);
+                let message = member.world.health().wait_until(|| false).unwrap_err().to_string();
+                assert!(words.iter().all(|part| message.contains(part)), "{message}");
+            });
+        }
+    };
+    [[0, 0], [0, 1]].iter().for_each(|nodes| check(Setup::host(nodes)));
+    on_gpus(&[], || [[0, 0], [0, 1]].iter().for_each(|nodes| check(Setup::gpus(nodes))));
+}
+
+#[test]
 fn failing_the_world_ends_a_call_that_waits() {
     everywhere(2, |member| {
         let comm = member.communicator(&Options::default());

@@ -181,24 +181,47 @@ fn graphs_and_aborts_work_over_tcp_and_across_nodes() {
     spread(|ranks| scenario("abort_does_not_wait_for_another_communicator", ranks, On::Gpu));
 }
 
+/// Writes the input of the scenario `reference_bits`, and gives its path.
+fn reference_cases(ranks: usize, per_node: usize) -> tempfile::TempPath {
+    const COUNT: usize = 333;
+    let nodes: Vec<_> = (0..ranks).map(|rank| rank / per_node).collect();
+    let mut cases = Vec::new();
+    for (&datatype, &op) in DataType::ALL.iter().flat_map(|datatype| Op::ALL.iter().map(move |op| (datatype, op))) {
+        let inputs: Vec<_> = (0..ranks).map(|rank| reference::input(datatype, COUNT, rank as u64)).collect();
+        let scalars = reference::elements(datatype, &reference::input(datatype, ranks, 99));
+        let head = [datatype as usize, op as usize, COUNT, inputs[0].len()];
+        cases.extend(head.iter().flat_map(|&number| (number as i32).to_le_bytes()));
+        for (scalar, input) in scalars.iter().zip(&inputs) {
+            cases.extend(scalar.to_le_bytes().iter().chain(input));
+        }
+        cases.extend(reference::reduce(datatype, op, &inputs, &nodes, &scalars));
+    }
+    let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    std::fs::write(&path, cases).unwrap();
+    path
+}
+
+#[test]
+#[ignore = "compiles with sanitizers"]
+fn sanitizers_find_nothing_in_the_kernels_of_collectives() {
+    let parts = ["tests/nccl/collectives.c", "tests/nccl/communicators.c", "-lnccl", "-ldl"];
+    let program = tree::compile("tests/nccl/harness.c", &[&parts[..], &rig::SANITIZERS].concat());
+    for per_node in [3, 2] {
+        let (cases, mut command) = (reference_cases(3, per_node), command(&program, On::Gpu));
+        command.envs(rig::sanitized()).env("CASES", &cases).env("RANKS_PER_NODE", per_node.to_string());
+        command.args(["3", "every_collective", "reference_bits", "uneven_all_to_all", "groups_nest_and_mix"]);
+        tree::succeed(command.args([
+            "windows_and_registered_buffers",
+            "puts_and_signals",
+            "mismatched_counts_are_an_error",
+        ]));
+    }
+}
+
 #[test]
 fn every_type_and_operation_gives_the_references_bits() {
-    const COUNT: usize = 333;
     for (ranks, per_node) in [(3, 3), (5, 2)] {
-        let nodes: Vec<_> = (0..ranks).map(|rank| rank / per_node).collect();
-        let mut cases = Vec::new();
-        for (&datatype, &op) in DataType::ALL.iter().flat_map(|datatype| Op::ALL.iter().map(move |op| (datatype, op))) {
-            let inputs: Vec<_> = (0..ranks).map(|rank| reference::input(datatype, COUNT, rank as u64)).collect();
-            let scalars = reference::elements(datatype, &reference::input(datatype, ranks, 99));
-            let head = [datatype as usize, op as usize, COUNT, inputs[0].len()];
-            cases.extend(head.iter().flat_map(|&number| (number as i32).to_le_bytes()));
-            for (scalar, input) in scalars.iter().zip(&inputs) {
-                cases.extend(scalar.to_le_bytes().iter().chain(input));
-            }
-            cases.extend(reference::reduce(datatype, op, &inputs, &nodes, &scalars));
-        }
-        let path = format!("{}/nccl-cases-{ranks}", env!("CARGO_TARGET_TMPDIR"));
-        std::fs::write(&path, cases).unwrap();
+        let path = reference_cases(ranks, per_node);
         for on in [On::Host, On::Gpu] {
             tree::succeed(
                 scenario("reference_bits", ranks, on).env("CASES", &path).env("RANKS_PER_NODE", per_node.to_string()),

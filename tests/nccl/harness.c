@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sanitizer/asan_interface.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -103,6 +104,8 @@ void *buffer(size_t bytes) {
   char *start = arenas[current_device()] + used;
   used += (bytes + 511) / 256 * 256;
   CHECK(used <= ARENA);
+  ASAN_POISON_MEMORY_REGION(start, (bytes + 511) / 256 * 256);
+  ASAN_UNPOISON_MEMORY_REGION(start, bytes);
   return start;
 }
 
