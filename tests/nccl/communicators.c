@@ -227,10 +227,10 @@ SCENARIO(a_call_that_a_departed_rank_never_made_is_an_error) {
       CHECK(taken == ncclSuccess || taken == ncclRemoteError);
       CHECK(outcome(ncclGroupEnd(), comm) == ncclRemoteError);
     }
-    if (rank > 0) {
-      CHECK(failure(comm) == ncclRemoteError && strstr(ncclGetLastError(comm), "rank 0"));
-      OK(ncclCommDestroy(comm));
-    }
+    if (rank > 0) CHECK(failure(comm) == ncclRemoteError && strstr(ncclGetLastError(comm), "rank 0"));
+    /* The idle ranks hear it from rank 1, to which they may only now be making a link. */
+    barrier();
+    if (rank > 0) OK(ncclCommDestroy(comm));
   }
 }
 
