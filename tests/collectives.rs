@@ -256,6 +256,7 @@ fn every_reduction(setup: Setup) {
 #[test]
 fn every_type_and_operation_keeps_its_bits_on_extreme_values() {
     every_reduction(Setup::host(&[0; 3]));
+    every_reduction(Setup::host(&[0, 1, 2]));
     on_gpus(&[], || [3, 1].into_iter().for_each(|size| every_reduction(Setup::gpus(&[0; 3][..size]))));
 }
 
@@ -315,6 +316,45 @@ fn windows_give_the_same_bits_without_staging() {
             member.verify(&comm, &[Case { skew: [0; 2], shift: case.skew[0], ..case }]);
         }
     });
+}
+
+#[test]
+fn large_blocks_cross_a_network_into_windows_whoever_has_them() {
+    for nodes in [&[0, 1][..], &[0, 1, 2]] {
+        Setup::host(nodes).run(|member| {
+            let comm = member.communicator(&Options::default());
+            let mut window = Some(comm.register(member.arena.address(), member.arena.len(), true).unwrap());
+            for seed in 0..4 {
+                // Then a rank offers no place, and all go by the plan.
+                window.take_if(|_| seed == 2 && member.rank == 1);
+                let cases = [Kind::AllToAll, Kind::Broadcast, Kind::AllGather, Kind::Barrier].map(|kind| Case {
+                    skew: [8, 3],
+                    root: seed as usize % 2,
+                    in_place: seed % 2 == 1,
+                    seed,
+                    ..Case::new(kind, 33_001)
+                });
+                member.verify(&comm, &cases);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_mismatch_across_a_network_leaves_the_outputs_as_they_were() {
+    for counts in [[2, 3], [2, 40_000], [40_000, 40_001]] {
+        Setup::host(&[0, 1]).run(|member| {
+            let comm = member.communicator(&Options::default());
+            let _window = comm.register(member.arena.address(), member.arena.len(), true).unwrap();
+            let [input, output] = [1, 0].map(|byte| member.store(&vec![byte; 400_000], 0));
+            member.meet();
+            let call = Call::new(Kind::AllGather, input, output, counts[member.rank], DataType::F32);
+            let message = member.submit(&comm, &[call]).unwrap_err().to_string();
+            assert!(counts.iter().all(|count| message.contains(&format!("all-gather of {count} f32"))), "{message}");
+            member.meet();
+            assert!(member.load(output, 400_000).iter().all(|&byte| byte == 0));
+        });
+    }
 }
 
 #[test]

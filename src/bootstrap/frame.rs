@@ -98,7 +98,9 @@ struct Loan {
 /// Bytes that wait to leave: small parts as copies, large ones as loans.
 #[derive(Default)]
 pub struct Outbox {
-    copies: VecDeque<u8>,
+    /// Those before `start` have left.
+    copies: Vec<u8>,
+    start: usize,
     loans: VecDeque<Loan>,
     /// The copied bytes after the last loan.
     tail: usize,
@@ -108,10 +110,23 @@ pub struct Outbox {
 
 impl Outbox {
     /// Adds a copy of `bytes`.
+    #[inline(always)]
     pub fn copy(&mut self, bytes: &[u8]) {
-        self.copies.extend(bytes);
+        // A call of `memcpy` takes longer than a word does.
+        match bytes.len() {
+            8 => self.copies.extend_from_slice(&bytes[..8]),
+            _ => self.copies.extend_from_slice(bytes),
+        }
         self.tail += bytes.len();
         self.waiting += bytes.len();
+    }
+
+    /// Makes the last frame end here. Its prefix was added when `before` bytes waited, and nothing has left or been
+    /// lent since.
+    #[inline]
+    pub fn stretch(&mut self, before: usize) {
+        let (bytes, end) = (self.waiting - before, self.copies.len());
+        self.copies[end - bytes..][..4].copy_from_slice(&(bytes as u32 - 4).to_le_bytes());
     }
 
     /// Adds `bytes` themselves.
@@ -134,11 +149,9 @@ impl Outbox {
     }
 
     /// The next bytes to leave, up to the end of the first loan.
-    pub fn front(&self) -> [&[u8]; 3] {
-        let ((first, second), loan) = (self.copies.as_slices(), self.loans.front());
-        let copied = loan.map_or(self.tail, |loan| loan.behind);
-        let split = copied.min(first.len());
-        [&first[..split], &second[..copied - split], loan.map_or(&[], Loan::bytes)]
+    pub fn front(&self) -> [&[u8]; 2] {
+        let loan = self.loans.front();
+        [&self.copies[self.start..][..loan.map_or(self.tail, |loan| loan.behind)], loan.map_or(&[], Loan::bytes)]
     }
 
     /// Notes that `bytes` of the [`front`](Self::front) have left.
@@ -147,15 +160,13 @@ impl Outbox {
         let ahead = self.loans.front_mut().map_or(&mut self.tail, |loan| &mut loan.behind);
         let copied = bytes.min(*ahead);
         *ahead -= copied;
-        // Clearing also starts the ring afresh, so that the next bytes are in one part.
-        if copied == self.copies.len() {
-            self.copies.clear()
-        } else {
-            drop(self.copies.drain(..copied))
+        self.start += copied;
+        if 2 * self.start >= self.copies.len() {
+            self.copies.drain(..std::mem::take(&mut self.start));
         }
         // The table of a large world passes through once, and its room is not needed again.
         if self.copies.is_empty() && self.copies.capacity() > 4 << 20 {
-            self.copies = VecDeque::new();
+            self.copies = Vec::new();
         }
         self.loans.pop_front_if(|loan| {
             (loan.address, loan.bytes) = (loan.address + (bytes - copied), loan.bytes - (bytes - copied));
@@ -164,6 +175,7 @@ impl Outbox {
     }
 
     /// How many bytes wait.
+    #[inline]
     pub fn waiting(&self) -> usize {
         self.waiting
     }
@@ -175,7 +187,7 @@ impl Outbox {
 
     /// The memory that this takes itself.
     pub fn footprint(&self) -> usize {
-        self.copies.len() + self.loans.len() * size_of::<Loan>()
+        self.copies.len() - self.start + self.loans.len() * size_of::<Loan>()
     }
 }
 

@@ -1,16 +1,16 @@
 //! One connection, TCP or Unix: it never blocks, any thread may send, and frames pass only after the handshake.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
 use nix::errno::Errno;
-use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage};
+use nix::sys::socket;
 use parking_lot::Mutex;
 use serde::Serialize;
 
@@ -18,19 +18,13 @@ use super::frame::{self, Inbox, Keeper, LARGE, MAX_HEAD, Outbox};
 use super::handshake::{Handshake, Identity, STEP, Stranger};
 use super::message::{Message, encode};
 use super::process::Socket;
+use super::stream::{self, DESCRIPTORS};
 use crate::{Rank, Result};
-
-/// The most descriptors in one system call.
-const DESCRIPTORS: usize = 16;
 
 const BOTH: Interest = Interest::READABLE.add(Interest::WRITABLE);
 /// After this many unhurried frames in a row, further ones are gathered into writes of up to `BATCH` bytes.
 const BURST: u32 = 4;
-const BATCH: usize = 32 << 10;
-
-/// Room for that many, aligned for the header that the kernel puts first.
-#[repr(align(8))]
-struct Control([u8; 32 + 4 * DESCRIPTORS]);
+const BATCH: usize = 60 << 10;
 
 /// How soon a frame must leave.
 #[derive(Clone, Copy, PartialEq)]
@@ -72,6 +66,8 @@ pub struct Link {
     pub(super) incoming: Mutex<Incoming>,
     outgoing: Mutex<Outgoing>,
     backlog: AtomicUsize,
+    /// Unhurried frames since an urgent one, or since a caller or the event loop last looked for an answer.
+    burst: AtomicU32,
     /// The bytes of frames that the socket has taken; all there can be, once it is closed.
     left: AtomicU64,
     registry: Arc<Registry>,
@@ -84,6 +80,8 @@ pub(super) struct Incoming {
     pub descriptors: VecDeque<OwnedFd>,
     pub frames: u64,
     pub calls: u32,
+    /// The socket of a proven TCP connection, which carries no descriptors.
+    pub plain: Option<RawFd>,
     /// Those that found something.
     pub reads: u64,
     /// The body under way, and how much of it has come.
@@ -131,10 +129,8 @@ struct Outgoing {
     descriptors: VecDeque<OwnedFd>,
     /// Why a write failed. What the other end sent before is still read.
     broken: Option<Errno>,
-    /// Whether it is a proven TCP connection, which carries no descriptors.
-    plain: bool,
-    /// Unhurried frames since an urgent one, or since the peer was heard.
-    burst: u32,
+    /// If the last frame may take more records: its key, and the bytes that wait before it.
+    open: Option<(u32, usize)>,
 }
 
 impl Outgoing {
@@ -147,8 +143,8 @@ impl Outgoing {
 
 impl Link {
     pub(super) fn new(token: usize, callee: Option<Callee>, registry: Arc<Registry>) -> Self {
-        let (identity, incoming, outgoing, backlog, left) = Default::default();
-        Self { token, callee, identity, incoming, outgoing, backlog, left, registry }
+        let (identity, incoming, outgoing, backlog, burst, left) = Default::default();
+        Self { token, callee, identity, incoming, outgoing, backlog, burst, left, registry }
     }
 
     /// Starts, or starts again, on `socket`.
@@ -166,6 +162,7 @@ impl Link {
     }
 
     /// Bytes that the socket has not taken yet.
+    #[inline]
     pub fn backlog(&self) -> usize {
         self.backlog.load(Ordering::Relaxed)
     }
@@ -178,6 +175,33 @@ impl Link {
     /// Sends a frame to the peer's [`Service`](super::Service), with a copy of `body`. `head` must be small.
     pub fn send_data(&self, head: &impl Serialize, body: &[u8], haste: Haste) -> Result<()> {
         self.post(data_head(head, &mut [0; _]), body.len(), haste, |out| out.frames.copy(body)).map(drop)
+    }
+
+    /// Like [`send_data`](Self::send_data), for a body that is a list of records, each a word and a few bytes. While
+    /// frames are gathered, the records that follow each other with one `key`, which stands for `head`, share a frame.
+    #[inline]
+    pub fn send_record(&self, (key, head): (u32, &impl Serialize), word: u64, data: &[u8], haste: Haste) -> Result<()> {
+        let add = |out: &mut Outgoing| {
+            out.frames.copy(&word.to_le_bytes());
+            out.frames.copy(data);
+        };
+        let mut out = self.outgoing.lock();
+        if let Some((_, before)) = out.open.filter(|open| open.0 == key) {
+            add(&mut out);
+            out.frames.stretch(before);
+            if out.frames.waiting() >= BATCH {
+                self.drain(&mut out);
+            }
+            return Ok(());
+        }
+        drop(out);
+        let (buffer, bytes) = (&mut [0; _], 8 + data.len());
+        let head = data_head(head, buffer);
+        let start = |out: &mut Outgoing| {
+            out.open = Some((key, out.frames.waiting() - head.len() - 4));
+            add(out);
+        };
+        self.post(head, bytes, haste, start).map(drop)
     }
 
     /// Like [`send_data`](Self::send_data), but a large `body` leaves from where it is, and at once. Gives the mark
@@ -200,9 +224,16 @@ impl Link {
     }
 
     /// Whether the link has no more use for what was lent up to `mark`.
+    #[inline]
     pub fn has_sent(&self, mark: u64) -> bool {
         // Pairs with the stores in `drain` and `close`.
         self.left.load(Ordering::Acquire) >= mark
+    }
+
+    /// False from just after the event loop has heard of its end.
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        !self.has_sent(u64::MAX)
     }
 
     /// Ends all use of bodies that were lent without a keeper, and of landings that are no longer wanted.
@@ -233,8 +264,10 @@ impl Link {
         }
         let out = &mut *self.outgoing.lock();
         let Some(socket) = &out.socket else { return Ok(0) };
-        out.burst = if haste == Haste::Soon { out.burst.saturating_add(1) } else { 0 };
-        let mut gather = (haste == Haste::Held || out.burst > BURST) && out.frames.waiting() + bytes < BATCH;
+        let burst = if haste == Haste::Soon { self.burst.load(Ordering::Relaxed).saturating_add(1) } else { 0 };
+        self.burst.store(burst, Ordering::Relaxed);
+        out.open = None;
+        let mut gather = (haste == Haste::Held || burst > BURST) && out.frames.waiting() + bytes < BATCH;
         if gather && haste == Haste::Soon && out.frames.waiting() == 0 {
             // Registering again gives the event loop an event, and so it flushes.
             gather = self.registry.reregister(&mut SourceFd(&socket.raw()), Token(self.token), BOTH).is_ok();
@@ -254,26 +287,32 @@ impl Link {
     pub(super) fn flush(&self) {
         let out = &mut *self.outgoing.lock();
         if out.frames.waiting() == 0 {
-            out.burst = 0;
+            self.burst.store(0, Ordering::Relaxed);
         }
         self.drain(out);
     }
 
+    /// A quicker [`flush`](Self::flush), which may miss what another thread is adding. That thread sees to it.
+    #[inline]
+    pub(super) fn nudge(&self) {
+        if self.backlog() > 0 { self.flush() } else { self.burst.store(0, Ordering::Relaxed) }
+    }
+
     fn drain(&self, out: &mut Outgoing) {
+        out.open = None;
         while let (Some(socket), None) = (&out.socket, out.broken) {
             let written = if !out.steps.is_empty() {
-                let steps = IoSlice::new(out.steps.make_contiguous());
-                write(socket, &[steps], &[]).map(|sent| drop(out.steps.drain(..sent)))
+                stream::write(socket, [out.steps.make_contiguous(), &[]], &[]).map(|sent| drop(out.steps.drain(..sent)))
             } else if out.handshake.is_none() && out.frames.waiting() > 0 {
                 let descriptors: Vec<_> = out.descriptors.iter().take(DESCRIPTORS).map(AsRawFd::as_raw_fd).collect();
                 let mut parts = out.frames.front();
                 if descriptors.len() == DESCRIPTORS {
                     // No frame may overtake its descriptor.
-                    parts = [parts.iter().find_map(|part| part.get(..1)).unwrap_or_default(), &[], &[]];
+                    parts = [parts.iter().find_map(|part| part.get(..1)).unwrap_or_default(), &[]];
                 }
-                write(socket, &parts.map(IoSlice::new), &descriptors).map(|sent| {
+                stream::write(socket, parts, &descriptors).map(|sent| {
                     out.frames.advance(sent);
-                    out.descriptors.drain(..descriptors.len());
+                    descriptors.iter().for_each(|_| _ = out.descriptors.pop_front());
                     // Pairs with the load in `has_sent`.
                     self.left.store(out.frames.left(), Ordering::Release);
                 })
@@ -293,9 +332,9 @@ impl Link {
     pub(super) fn read(&self, incoming: &mut Incoming) -> io::Result<Read> {
         let ended = || self.outgoing.lock().broken.map_or(io::ErrorKind::UnexpectedEof.into(), io::Error::from);
         // Only the event loop closes the socket, so senders need not wait for the read.
-        let open = |out: &Outgoing| Some((out.socket.as_ref()?.raw(), out.handshake.is_none(), out.plain));
-        let opened = open(&self.outgoing.lock());
-        let (socket, proven, plain) = opened.ok_or_else(ended)?;
+        let open = |out: &Outgoing| Some((out.socket.as_ref()?.raw(), out.handshake.is_none()));
+        let opened = incoming.plain.map(|socket| (socket, true)).or_else(|| open(&self.outgoing.lock()));
+        let (socket, proven) = opened.ok_or_else(ended)?;
         let (mut unwanted, mut space) = (Vec::new(), incoming.inbox.space());
         let mut body = &mut [][..];
         if let Some((landing, done)) = &incoming.landing {
@@ -312,9 +351,13 @@ impl Link {
         }
         let (landed, room) = (body.len(), body.len() + space.len());
         let received = match landed {
-            0 if plain => socket::recv(socket, space, MsgFlags::empty()),
+            0 if incoming.plain.is_some() => stream::receive_plain(socket, space),
             // A stranger's descriptors are not taken. A callee's may come right behind its proof.
-            _ => receive(socket, [body, space], (proven || self.callee.is_some()).then_some(&mut incoming.descriptors)),
+            _ => stream::receive(
+                socket,
+                [body, space],
+                (proven || self.callee.is_some()).then_some(&mut incoming.descriptors),
+            ),
         };
         let bytes = match received {
             Err(Errno::EAGAIN) => return Ok(Read::Nothing),
@@ -330,13 +373,13 @@ impl Link {
     }
 
     /// Takes the other end's next step of the handshake. What that lets out goes with the next flush.
-    pub(super) fn shake(&self, step: [u8; STEP]) -> Result<(), Stranger> {
+    pub(super) fn shake(&self, incoming: &mut Incoming, step: [u8; STEP]) -> Result<(), Stranger> {
         let mut out = self.outgoing.lock();
         let (answer, identity) = out.handshake.as_mut().ok_or(Stranger)?.advance(step)?;
         out.steps.extend(answer.iter().flatten());
         if let Some(identity) = identity {
             out.handshake = None;
-            out.plain = out.socket.as_ref().is_some_and(tune);
+            incoming.plain = out.socket.as_ref().filter(|socket| stream::tune(socket)).map(Socket::raw);
             _ = self.identity.set(identity);
         }
         Ok(())
@@ -346,14 +389,7 @@ impl Link {
     /// idle connection, and `TCP_USER_TIMEOUT` would also end one to a rank that is merely stopped.
     pub(super) fn is_silent(&self, limit: Duration) -> bool {
         let out = self.outgoing.lock();
-        let (Some(socket), None) = (&out.socket, &out.handshake) else { return false };
-        // SAFETY: the structure is plain numbers, and the call writes no more than its size. It fails on a Unix socket.
-        let info = unsafe {
-            let (mut info, mut size) = (std::mem::zeroed::<libc::tcp_info>(), size_of::<libc::tcp_info>() as u32);
-            libc::getsockopt(socket.raw(), libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut size);
-            info
-        };
-        info.tcpi_retransmits.max(info.tcpi_probes) > 1 && u128::from(info.tcpi_last_ack_recv) > limit.as_millis()
+        out.handshake.is_none() && out.socket.as_ref().is_some_and(|socket| stream::is_silent(socket, limit))
     }
 
     /// Makes the reader meet `cause`.
@@ -366,6 +402,7 @@ impl Link {
         self.outgoing.lock().socket.take()
     }
 
+    /// For the event loop, which reads it no more.
     pub(super) fn close(&self) {
         *self.outgoing.lock() = Outgoing::default();
         self.backlog.store(0, Ordering::Relaxed);
@@ -376,40 +413,4 @@ impl Link {
 
 fn data_head<'a>(head: &impl Serialize, buffer: &'a mut [u8; MAX_HEAD]) -> &'a [u8] {
     postcard::to_slice(&(Message::Data, head), buffer).expect("a small head")
-}
-
-/// Whether `socket`, which is connected, is TCP. Within one host nothing is congested, so there it does without pacing.
-fn tune(socket: &Socket) -> bool {
-    let ip = |address: nix::Result<SockaddrStorage>| {
-        let address = address.ok()?;
-        address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip())).or(address.as_sockaddr_in6().map(|v6| v6.ip().into()))
-    };
-    let (own, theirs) = (ip(socket::getsockname(socket.raw())), ip(socket::getpeername(socket.raw())));
-    if own.is_some() && own == theirs {
-        _ = socket::setsockopt(socket, socket::sockopt::TcpCongestion, &"reno".into());
-    }
-    own.is_some()
-}
-
-/// Without `descriptors`, any that come are closed.
-fn receive(socket: RawFd, parts: [&mut [u8]; 2], descriptors: Option<&mut VecDeque<OwnedFd>>) -> nix::Result<usize> {
-    let (mut parts, mut control) = (parts.map(IoSliceMut::new), Control([0; _]));
-    let control = descriptors.is_some().then_some(&mut control.0[..]);
-    let received = socket::recvmsg::<()>(socket, &mut parts, control, MsgFlags::MSG_CMSG_CLOEXEC)?;
-    if let Some(descriptors) = descriptors {
-        for message in received.cmsgs().map_err(|_| Errno::EMFILE)? {
-            let ControlMessageOwned::ScmRights(passed) = message else { continue };
-            // SAFETY: the kernel has just opened these for this process.
-            descriptors.extend(passed.into_iter().map(|raw| unsafe { OwnedFd::from_raw_fd(raw) }));
-        }
-    }
-    Ok(received.bytes)
-}
-
-fn write(socket: &Socket, parts: &[IoSlice], descriptors: &[RawFd]) -> nix::Result<usize> {
-    if descriptors.is_empty() && parts[1..].iter().all(|part| part.is_empty()) {
-        return socket::send(socket.raw(), &parts[0], MsgFlags::MSG_NOSIGNAL);
-    }
-    let rights = (!descriptors.is_empty()).then_some(ControlMessage::ScmRights(descriptors));
-    socket::sendmsg::<()>(socket.raw(), parts, rights.as_slice(), MsgFlags::MSG_NOSIGNAL, None)
 }

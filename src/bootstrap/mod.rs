@@ -10,6 +10,7 @@ mod mesh;
 mod message;
 mod process;
 mod rendezvous;
+mod stream;
 mod switchboard;
 mod table;
 

@@ -258,6 +258,7 @@ impl Operator {
             self.callers_wait |= token == DOOR.0;
             let link = self.board.links.lock().get(&token).cloned();
             if let Some(link) = link.filter(|_| !ready[..index].contains(&token)) {
+                link.flush();
                 self.serve(&link, handler);
             }
         }
@@ -273,6 +274,7 @@ impl Operator {
     pub fn glimpse(&mut self, handler: &mut impl Handler) -> Option<bool> {
         self.glimpses = (self.glimpses + 1) % GLIMPSES;
         let (link, _) = self.favourite.clone().filter(|(_, streak)| *streak >= STREAK && self.glimpses > 0)?;
+        link.nudge();
         Some(self.serve(&link, handler))
     }
 
@@ -353,7 +355,6 @@ impl Operator {
 
     /// Handles a fair share of what has arrived. True if there may be more.
     fn receive(link: &Arc<Link>, incoming: &mut Incoming, handler: &mut impl Handler) -> Result<bool, End> {
-        link.flush();
         for _ in 0..16 {
             let read = link.read(incoming).map_err(End::Lost)?;
             if read == Read::Nothing {
@@ -363,7 +364,7 @@ impl Operator {
             while link.identity.get().is_none()
                 && let Some(step) = incoming.inbox.take()
             {
-                link.shake(step).map_err(|_| End::Stranger)?;
+                link.shake(incoming, step).map_err(|_| End::Stranger)?;
                 if link.identity.get().is_some() {
                     handler.opened(link).map_err(End::Invalid)?;
                 }

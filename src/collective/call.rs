@@ -167,6 +167,30 @@ impl Call {
         self.count.saturating_mul(self.datatype.bytes())
     }
 
+    /// In a collective, whether any of one rank's input goes into another's output.
+    #[inline(always)]
+    pub(super) fn flows(&self, from: usize, to: usize) -> bool {
+        match self.kind {
+            Kind::Barrier => false,
+            Kind::Broadcast | Kind::Scatter => from == self.root.index(),
+            Kind::Reduce | Kind::Gather => to == self.root.index(),
+            _ => true,
+        }
+    }
+
+    /// The address of the block of the input that is meant for a rank.
+    #[inline(always)]
+    pub(super) fn input_for(&self, to: usize) -> usize {
+        let is_cut = matches!(self.kind, Kind::ReduceScatter | Kind::AllToAll | Kind::Scatter);
+        self.input + usize::from(is_cut) * to * self.bytes()
+    }
+
+    /// Where in an output the block from a rank goes.
+    #[inline(always)]
+    pub(super) fn offset_from(&self, from: usize) -> usize {
+        usize::from(matches!(self.kind, Kind::AllGather | Kind::AllToAll | Kind::Gather)) * from * self.bytes()
+    }
+
     /// The operation, or `Sum` for a kind without one.
     pub fn op(&self) -> Op {
         if self.kind.reduces() { self.reduction.op } else { Op::Sum }

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use super::call::{Call, Factor, Kind};
 use super::cost::{Choice, Fabric, Tuning};
-use super::host::Desk;
+use super::host::{Desk, Reachable};
 use super::journal::Journal;
 use super::launch::Launcher;
 use super::observe::Observer;
@@ -49,6 +49,8 @@ pub struct Communicator {
 /// All that calls change.
 pub(super) struct Books {
     pub windows: Vec<Mapped>,
+    /// The windows that peers on the host write over a network.
+    pub reachable: Vec<Reachable>,
     pub desk: Desk,
     /// On the host, the next call's number: for collectives, then for each position's sends and receives.
     pub sequences: Vec<u64>,
@@ -116,7 +118,8 @@ impl Communicator {
         let probe = gpu.as_ref().map(|(launcher, order)| Probe::new(order, launcher.reader(&staging)));
         let serial = staging.on_gpu.iter().chain(&staging.on_host).next().map_or(0, Segment::id);
         let journal = Journal::new(&team, serial, options.first_sequence, probe);
-        let books = Books { windows: Vec::new(), desk: Desk::default(), sequences, gpu, scratch: None };
+        let books =
+            Books { windows: Vec::new(), reachable: Vec::new(), desk: Desk::default(), sequences, gpu, scratch: None };
         Ok(Self { journal, observer, context: world.context(), books: Arc::new(Mutex::new(books)), staging, team })
     }
 
@@ -234,6 +237,9 @@ impl Communicator {
             mapped.on_gpu =
                 gpu.as_ref().map(|(launcher, _)| launcher.keep(&mapped.deltas, windows)).transpose()?.flatten();
             windows.push(mapped);
+        } else if self.staging.brief_bytes > 0 && self.staging.fabric == Fabric::Network {
+            let (start, bytes) = (segment.local().host_address(), segment.local().len());
+            self.books.lock().reachable.push((segment.id(), start..start + bytes));
         }
         Ok(self.handle(segment))
     }
@@ -278,6 +284,7 @@ impl Drop for Window {
             let mut books = books.lock();
             _ = books.flush();
             books.windows.retain(|window| window.id != self.segment.id());
+            books.reachable.retain(|window| window.0 != self.segment.id());
         }
     }
 }

@@ -187,7 +187,7 @@ impl Communicator {
     unsafe fn start_brief<'a>(&'a self, books: &mut Books, call: &'a Call) -> Brief<'a> {
         books.sequences[0] += 1;
         // SAFETY: the caller's promise.
-        unsafe { Brief::start(&self.staging, call, books.sequences[0] - 1) }
+        unsafe { Brief::start(&self.staging, &self.context, call, books.sequences[0] - 1) }
     }
 
     /// Starts a call on the host, or with `bias` the addition that follows it.
@@ -204,7 +204,8 @@ impl Communicator {
         };
         *sequence += 1;
         // SAFETY: the caller's promise.
-        Started::Planned(unsafe { Run::new(&self.staging, &self.context, task, &desk.steps, call, *sequence - 1) })
+        let run = unsafe { Run::new(&self.staging, &self.context, task, &desk.steps, call, *sequence - 1) };
+        Started::Planned(run.offer(call, &books.reachable))
     }
 
     /// Enqueues arranged calls in as few launches as hold them. They wait for all `streams`, and hold all back.

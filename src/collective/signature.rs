@@ -6,6 +6,7 @@
 //! | 1 | the root | kind, type and operation, a byte each |
 //! | 2, 3 | halves of the rank's factor, which may differ | a digest of the windows in use |
 //!
+//! A call that does not reduce has no factor, but may offer the place of its output there (`host/placed.rs`).
 //! A message has no operation, but a 1 in its place if it is the library's own.
 //! The top byte of each is left for a stamp, by which a reader knows that the word has arrived.
 
@@ -25,8 +26,8 @@ pub fn of(call: &Call, place: u64) -> [u64; 4] {
     let what = u64::from(root) | (kind as u64) << 32 | (call.datatype as u64) << 40 | op << 48;
     let words = [call.count as u64, what, place & COMPARED[2], place << 24 & COMPARED[3]];
     match call.reduction.factor {
-        Factor::Bits(bits) => with_factor(words, bits),
-        Factor::At(_) => words,
+        Factor::Bits(bits) if call.kind.reduces() => with_factor(words, bits),
+        _ => words,
     }
 }
 

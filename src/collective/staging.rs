@@ -20,6 +20,8 @@ use crate::{Error, Rank, Result};
 const SPARE: usize = 7 << 18;
 /// In a tiered team, that state for each rank: its mailbox, two tallies and its pieces.
 const STATE_FOR_EACH: usize = 208;
+/// Over a network, a block of this size no longer gains by sharing a put with its signature, as it is copied for that.
+const FAR_BRIEF: usize = 16 << 10;
 
 /// The mailboxes of one rank, and all that the team has agreed on about them.
 pub struct Staging {
@@ -33,6 +35,8 @@ pub struct Staging {
     pub planner: Planner,
     /// The advice that it follows.
     pub(super) rules: Rules,
+    /// A collective with smaller blocks than this goes the way of `brief.rs`.
+    pub(super) brief_bytes: usize,
     /// The size of an area.
     pub area: usize,
     /// Where an area's slots start.
@@ -148,12 +152,18 @@ impl Staging {
             Some(pool) => pool.connect(&layout, bases, peer),
             None => (0..size).map(among_all).collect(),
         })?;
+        let is_flat = fabric == Fabric::Network && pool.is_none();
         Ok(Self {
             layout,
             me,
             fabric,
             planner,
             rules: Rules::default(),
+            brief_bytes: if is_flat && gpus == 0 && tuning == Tuning::default() {
+                FAR_BRIEF
+            } else {
+                planner.brief_bytes
+            },
             area,
             slots_at,
             peers,
@@ -182,12 +192,16 @@ impl Staging {
         self.planner.brief_bytes > 0
     }
 
-    /// In a team that [writes back](Self::writes_back), the heads through which the signatures of collective number
-    /// `sequence` go to a position and come from it. The two swap with each call.
+    /// In a team without tiers, the heads through which the signatures of collective number `sequence` go to a position
+    /// and come from it. Where it [writes back](Self::writes_back), the two swap with each call.
     #[inline(always)]
     pub fn heads(&self, position: usize, sequence: u64) -> [*const Area; 2] {
         let Peer { inbox, outbox, .. } = self.peers[position];
-        if sequence & 1 == 0 { [outbox.0 as _, inbox.0 as _] } else { [inbox.0 as _, outbox.0 as _] }
+        match (sequence & 1, self.writes_back()) {
+            (0, _) => [outbox.0 as _, inbox.0 as _],
+            (_, true) => [inbox.0 as _, outbox.0 as _],
+            (_, false) => [(outbox.0 + self.area) as _, (inbox.0 + self.area) as _],
+        }
     }
 }
 

@@ -302,15 +302,19 @@ impl Context {
         self.transport.network.as_deref().expect("a world of one has all its memory mapped")
     }
 
+    #[inline(always)]
     fn note_unflushed(&self, rank: Rank) {
         // The network's own lock orders this: a flush that it took before the write has cleared the word by now.
-        if self.latest.load(Ordering::Acquire) == rank.0 {
-            return;
+        if self.latest.load(Ordering::Acquire) != rank.0 {
+            self.add_unflushed(rank);
         }
+    }
+
+    fn add_unflushed(&self, rank: Rank) {
         let mut unflushed = self.unflushed.lock();
         unflushed.insert(rank);
         self.any_unflushed.store(true, Ordering::Relaxed);
-        // Pairs with the load above, so that a thread which returns there sees `any_unflushed`.
+        // Pairs with the load in `note_unflushed`, so that a thread which returns there sees `any_unflushed`.
         self.latest.store(rank.0, Ordering::Release);
     }
 

@@ -42,6 +42,30 @@ pub enum Head {
     Refusal {
         ticket: u64,
     },
+    /// The body is a list of small puts, each its [`record`] and its data.
+    Puts {
+        segment: u32,
+    },
+}
+
+/// What goes before the data of one of [`Head::Puts`]. None if that is not small.
+#[inline]
+pub fn record(offset: usize, data: &[u8]) -> Option<u64> {
+    (data.len() < 1 << 8 && offset < 1 << 56).then_some((offset << 8 | data.len()) as u64)
+}
+
+/// Runs `each` on the offset and data of each put in a list.
+#[inline(always)]
+fn for_records(mut list: &[u8], mut each: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    while !list.is_empty() {
+        let put = list.split_first_chunk().and_then(|(word, rest)| {
+            Some((u64::from_le_bytes(*word) as usize >> 8, rest.split_at_checked(word[0].into())?))
+        });
+        let (offset, (data, rest)) = put.ok_or_else(|| Error::Usage("a list of puts is cut short".into()))?;
+        each(offset, data)?;
+        list = rest;
+    }
+    Ok(())
 }
 
 /// A rank's end of the protocol: it applies peers' requests to what the rank has exposed, and takes their answers.
@@ -114,15 +138,13 @@ impl Responder {
     ) -> Result<()> {
         head.check_body(body.len())?;
         let nothing = Body::Passing(&[]);
-        let store = |at: Location| {
-            self.segments.peek(at.segment, |segment| match segment.spot(self.rank, at.offset, body.len()) {
-                Ok(Spot::Host(range)) => Some(range).inspect(|range| range.write(body)).is_some(),
-                _ => false,
-            })
-        };
         match head {
-            // The most frequent by far.
-            Head::Put { at, signal: None } if store(at) == Some(true) => Ok(()),
+            Head::Put { at, signal } if self.store(at, body, signal).is_some() => Ok(()),
+            Head::Puts { segment } => {
+                let Some(segment) = self.find(Location { segment, offset: 0 })? else { return Ok(()) };
+                for_records(body, |offset, data| segment.spot(self.rank, offset, data.len()).map(drop))?;
+                for_records(body, |offset, data| segment.spot(self.rank, offset, data.len())?.write(data))
+            }
             Head::Put { at, signal } => {
                 let (Some(segment), word) = (self.find(at)?, self.word(signal)?) else { return Ok(()) };
                 segment.spot(self.rank, at.offset, body.len())?.write(body)?;
@@ -151,6 +173,23 @@ impl Responder {
             Head::Answer { ticket } => self.questions.answer(from, ticket, Some(body)),
             Head::Refusal { ticket } => self.questions.answer(from, ticket, None),
         }
+    }
+
+    /// The most frequent put, which is right, and all in one segment of host memory. None, with nothing done, for others.
+    #[inline]
+    fn store(&self, at: Location, data: &[u8], signal: Option<(Location, Atomic)>) -> Option<()> {
+        self.segments.peek(at.segment, |segment| {
+            let Ok(Spot::Host(range)) = segment.spot(self.rank, at.offset, data.len()) else { return None };
+            match signal.map(|(word, atomic)| (word.segment, segment.word(self.rank, word.offset, atomic), atomic)) {
+                None => range.write(data),
+                Some((id, Ok(Spot::Host(word)), atomic)) if id == at.segment => {
+                    range.write(data);
+                    word.apply(atomic, false);
+                }
+                Some(_) => return None,
+            }
+            Some(())
+        })?
     }
 
     /// Where the body of `bytes` behind `head` goes. None if that is not host memory: then [`apply`](Self::apply) it.
@@ -191,7 +230,7 @@ impl Head {
     fn check_body(&self, body: usize) -> Result<()> {
         match *self {
             Self::Get { bytes, .. } if bytes > PIECE => Err(Error::Usage(format!("it asks for {bytes} bytes at once"))),
-            Self::Put { .. } | Self::Answer { .. } if body <= PIECE => Ok(()),
+            Self::Put { .. } | Self::Puts { .. } | Self::Answer { .. } if body <= PIECE => Ok(()),
             _ if body == 0 => Ok(()),
             _ => Err(Error::Usage(format!("{body} bytes are too many for the message {self:?}"))),
         }
@@ -223,6 +262,7 @@ impl Landing for Arrival {
 
 /// For a rank's own memory, which is always mapped.
 impl Spot<'_> {
+    #[inline(always)]
     fn write(self, data: &[u8]) -> Result<()> {
         match self {
             Self::Host(range) => range.write(data),
@@ -280,6 +320,11 @@ mod tests {
 
     const ADD: Atomic = Atomic::new(Rmw::Add, Width::W64, 1);
 
+    /// A list that puts eight ones at each offset.
+    fn puts(offsets: &[usize]) -> Vec<u8> {
+        offsets.iter().flat_map(|&offset| [record(offset, &[1; 8]).unwrap().to_le_bytes(), [1; 8]]).flatten().collect()
+    }
+
     /// Takes a message whole, or as a network does that receives the body in place.
     fn deliver(responder: &Responder, from: Rank, message: &[u8], in_place: bool) -> Result<()> {
         if in_place {
@@ -305,6 +350,7 @@ mod tests {
             (Head::Put { at: at(usize::MAX), signal: None }, 8),
             (Head::Put { at: at(0), signal: Some((at(64), ADD)) }, 8),
             (Head::Put { at: Location { segment: 1, offset: 0 }, signal: None }, 8),
+            (Head::Puts { segment: 0 }, 7),
             (Head::Get { at: at(0), bytes: 65, ticket: 0 }, 0),
             (Head::Atomic { at: at(4), atomic: ADD, ticket: Some(0) }, 0),
             (Head::Atomic { at: at(0), atomic: ADD, ticket: None }, 1),
@@ -313,6 +359,10 @@ mod tests {
             for in_place in [false, true] {
                 assert!(deliver(&responder, Rank(1), &message, in_place).is_err(), "{head:?}");
             }
+        }
+        for last in [puts(&[57]), puts(&[8])[..15].to_vec()] {
+            let message = [encode(&Head::Puts { segment: 0 }), puts(&[0]), last].concat();
+            assert!(deliver(&responder, Rank(1), &message, false).is_err());
         }
         assert_eq!(contents(&whole), before);
     }
@@ -327,15 +377,17 @@ mod tests {
             let (before, mut answer) = (contents(&whole), [0u8; 48]);
             // SAFETY: the question is withdrawn before `answer` goes.
             let ticket = unsafe { responder.questions.open(Rank(1), &raw mut answer[16..32], false) };
-            let (head, body) = match random.u8(..6) {
+            let (head, body) = match random.u8(..7) {
                 0 => (Head::Put { at: at(40), signal: Some((at(8), ADD)) }, 16),
                 1 => (Head::Get { at: at(8), bytes: 16, ticket }, 0),
                 2 => (Head::Atomic { at: at(56), atomic: ADD, ticket: Some(ticket) }, 0),
                 3 => (Head::Flush { ticket }, 0),
                 4 => (Head::Answer { ticket }, 16),
+                5 => (Head::Puts { segment: 0 }, 0),
                 _ => (Head::Refusal { ticket }, 0),
             };
-            let mut message = [encode(&head), vec![1; body]].concat();
+            let body = if matches!(head, Head::Puts { .. }) { puts(&[3, 56]) } else { vec![1; body] };
+            let mut message = [encode(&head), body].concat();
             for _ in 0..random.u8(..4) {
                 let (place, byte) = (random.usize(..=message.len().min(14)), random.u8(..) >> random.u8(..8));
                 match random.u8(..5) {

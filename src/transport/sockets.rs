@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::protocol::{Body, Head, Responder};
+use super::Location;
+use super::protocol::{Body, Head, Responder, record};
 use super::wire::Wire;
 use crate::bootstrap::{Haste, Landing, Link, Mesh, Service, decode};
 use crate::health::{Awaited, Health};
@@ -45,29 +46,53 @@ impl Service for Responder {
     }
 }
 
+impl Sockets {
+    /// Has `send` add a frame to the link to a rank, once that has room.
+    #[inline(always)]
+    fn with_link(&self, to: Rank, haste: Haste, send: impl FnOnce(&Link, Haste) -> Result<()>) -> Result<()> {
+        self.health.check()?;
+        let Some(link) = self.mesh.route(to)? else { return Ok(()) };
+        // Where all ranks are near, waits do not serve the links.
+        let haste = if haste == Haste::Held && self.is_local(to) { Haste::Soon } else { haste };
+        if link.backlog() > MAX_BACKLOG {
+            self.await_room(to, &|| link.backlog() <= MAX_BACKLOG)?;
+        }
+        send(link, haste)?;
+        if haste == Haste::Held {
+            self.mesh.hold(link);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn await_room(&self, to: Rank, done: &dyn Fn() -> bool) -> Result<()> {
+        self.health.wait_for(|| Awaited::From("room to send", to), done)
+    }
+}
+
 impl Wire for Sockets {
     fn parts(&self) -> (&Mesh, &Health, &Responder) {
         (&self.mesh, &self.health, &self.responder)
     }
 
     fn send(&self, to: Rank, head: &Head, body: &[u8], haste: Haste) -> Result<()> {
-        self.health.check()?;
-        let Some(link) = self.mesh.route(to)? else { return Ok(()) };
-        // Where all ranks are near, waits do not serve the links.
-        let haste = if haste == Haste::Held && self.is_local(to) { Haste::Soon } else { haste };
-        let room = || Awaited::From("room to send", to);
-        if link.backlog() > MAX_BACKLOG {
-            self.health.wait_for(room, || link.backlog() <= MAX_BACKLOG)?;
-        }
-        // SAFETY: this waits until the body has left, or recalls it.
-        let mark = unsafe { link.lend_data(head, body, None, haste) }?;
-        if !link.has_sent(mark) {
-            self.health.wait_for(room, || link.has_sent(mark)).inspect_err(|_| link.recall())?;
-        }
-        if haste == Haste::Held {
-            self.mesh.hold(link);
-        }
-        Ok(())
+        self.with_link(to, haste, |link, haste| {
+            // SAFETY: this waits until the body has left, or recalls it.
+            let mark = unsafe { link.lend_data(head, body, None, haste) }?;
+            if link.has_sent(mark) {
+                return Ok(());
+            }
+            self.await_room(to, &|| link.has_sent(mark)).inspect_err(|_| link.recall())
+        })
+    }
+
+    #[inline(always)]
+    fn send_put(&self, to: Rank, at: Location, data: &[u8], haste: Haste) -> Result<()> {
+        let Some(word) = record(at.offset, data) else {
+            return self.send(to, &Head::Put { at, signal: None }, data, haste);
+        };
+        let head = (at.segment, &Head::Puts { segment: at.segment });
+        self.with_link(to, haste, |link, haste| link.send_record(head, word, data, haste))
     }
 
     fn release(&self) {

@@ -21,6 +21,10 @@ pub trait Wire: Send + Sync {
     fn parts(&self) -> (&Mesh, &Health, &Responder);
     /// Sends a message, waiting while too much is queued. Returns when `body` may be changed.
     fn send(&self, to: Rank, head: &Head, body: &[u8], haste: Haste) -> Result<()>;
+    /// Sends a put of one message and without a signal.
+    fn send_put(&self, to: Rank, at: Location, data: &[u8], haste: Haste) -> Result<()> {
+        self.send(to, &Head::Put { at, signal: None }, data, haste)
+    }
     /// Sends all that is held.
     fn release(&self);
     /// Ends all use of the callers' memory for this rank, because it is gone or the world has failed.
@@ -82,6 +86,7 @@ fn judge(wire: &impl Wire, rank: Rank, outcome: Option<Outcome>) -> Result<()> {
     }
 }
 
+#[inline(always)]
 fn put(
     wire: &impl Wire,
     to: Rank,
@@ -94,7 +99,10 @@ fn put(
         wire.send(to, &Head::Put { at, signal: None }, &data[..PIECE], Haste::Now)?;
         (at.offset, data) = (at.offset + PIECE, &data[PIECE..]);
     }
-    wire.send(to, &Head::Put { at, signal }, data, haste)
+    match signal {
+        None => wire.send_put(to, at, data, haste),
+        signal => wire.send(to, &Head::Put { at, signal }, data, haste),
+    }
 }
 
 /// Sends a request that nobody waits for until the next flush.

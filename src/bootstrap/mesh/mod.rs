@@ -237,12 +237,15 @@ impl Mesh {
     }
 
     /// The link on which to send to `rank`, made if need be. None if nothing listens there any more.
+    #[inline]
     pub fn route(&self, rank: Rank) -> Result<Option<&Arc<Link>>> {
-        let known = &self.routes[rank.index()];
-        if known.get().is_none() {
-            self.route_to(&self.table()[rank.index()])?.into_iter().for_each(|link| _ = known.set(link));
-        }
-        Ok(known.get())
+        self.routes[rank.index()].get().map_or_else(|| self.first_route(rank), |link| Ok(Some(link)))
+    }
+
+    #[cold]
+    fn first_route(&self, rank: Rank) -> Result<Option<&Arc<Link>>> {
+        let link = self.route_to(&self.table()[rank.index()])?;
+        Ok(link.map(|link| self.routes[rank.index()].get_or_init(|| link)))
     }
 
     fn route_to(&self, card: &Card) -> Result<Option<Arc<Link>>> {
@@ -299,6 +302,10 @@ impl Mesh {
 
     /// Why nothing more will come from `rank`, if that is so.
     pub fn gone(&self, rank: Rank) -> Option<Error> {
+        // A peer is not gone while a link to it is open, which is quicker to see.
+        if self.routes.get(rank.index()).and_then(OnceLock::get).is_some_and(|link| link.is_open()) {
+            return None;
+        }
         let fate = self.peers.lock().get(&rank).filter(|peer| peer.open_links == 0)?.fate.clone()?;
         Some(match fate {
             Fate::Died(error) => error,

@@ -111,8 +111,10 @@ impl Chores for Mesh {
         shifts.push();
         let Some(mut work) = shifts.work.try_lock() else { return false };
         let busy = work.as_mut().is_some_and(|(operator, progress)| progress.glimpse(operator));
-        shifts.relieved.store(true, SeqCst);
-        if shifts.watching.swap(false, SeqCst) {
+        if !shifts.relieved.load(SeqCst) {
+            shifts.relieved.store(true, SeqCst);
+        }
+        if shifts.watching.load(SeqCst) && shifts.watching.swap(false, SeqCst) {
             _ = shifts.call.write(1);
         }
         busy

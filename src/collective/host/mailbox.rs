@@ -7,7 +7,7 @@ use super::Run;
 use crate::collective::signature;
 use crate::device::Ptr;
 use crate::device::plan::*;
-use crate::transport::{Atomic, Rmw, Signal, Width};
+use crate::transport::{Atomic, Rmw, Segment, Signal, Width};
 use crate::{Rank, Result};
 
 /// A position, and what a step moves of this round's chunk to or from it.
@@ -170,6 +170,17 @@ impl<'a> Run<'a> {
         mailboxes.map(|mailbox| mailbox.0 + self.chunk_at(end, ring))
     }
 
+    /// What says that the first round's chunk has come to a position over a network.
+    pub(super) fn first_signal(&self, position: usize) -> Signal<&'a Segment> {
+        let (peer, segment) = (self.peer(position), self.staging.on_host.as_ref().expect("a network ends there"));
+        Signal::set(segment, far_offset(peer, self.word(peer.outbox, 0, ARRIVED)), self.flag())
+    }
+
+    pub(super) fn has_first_signal(&self, position: usize) -> bool {
+        // Pairs with the signal.
+        self.word(self.peer(position).inbox, 0, ARRIVED).load(Acquire) == self.flag()
+    }
+
     pub(super) fn has_arrived(&self, end: End, ring: u8) -> bool {
         if self.task.packets {
             let packets = words_at(self.chunks(end, ring)[1], end.bytes.div_ceil(8) * 2);
@@ -233,7 +244,7 @@ fn bytes_at<'a>(address: usize, bytes: usize) -> &'a mut [u8] {
 }
 
 /// A range that a step only reads. The caller of a collective may hold shared references to it.
-fn source_at<'a>(address: usize, bytes: usize) -> &'a [u8] {
+pub(super) fn source_at<'a>(address: usize, bytes: usize) -> &'a [u8] {
     // SAFETY: as in `bytes_at`.
     if bytes == 0 { &[] } else { unsafe { std::slice::from_raw_parts(address as *const u8, bytes) } }
 }

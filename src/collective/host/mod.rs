@@ -3,11 +3,13 @@
 //! A run never blocks: it does what it can and returns, so one thread can drive many.
 
 mod mailbox;
+mod placed;
 mod steps;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 
+pub(super) use self::placed::Reachable;
 use super::call::{Call, Kind};
 use super::cost::Fabric;
 use super::staging::Staging;
@@ -44,6 +46,9 @@ pub(super) struct Run<'a> {
     /// then shows that the other's slot is free.
     in_place: bool,
     begun: bool,
+    /// Its call, while that may go the way of `placed.rs`, and whether its blocks have.
+    offered: Option<&'a Call>,
+    has_placed: bool,
     /// Whether it is a message whose lane is not settled yet.
     needs_lane: bool,
     /// The lane that it has borrowed.
@@ -151,6 +156,8 @@ impl<'a> Run<'a> {
             sequence,
             in_place: staging.writes_back() && call.kind == Kind::AllReduce && has_two_hops,
             begun: false,
+            offered: None,
+            has_placed: false,
             needs_lane: matches!(task.role, Role::Send | Role::Recv) && reach.is_some_and(|reach| reach.way.room == 0),
             lane: None,
             unsigned,
@@ -167,6 +174,11 @@ impl<'a> Run<'a> {
     fn run(&mut self, desk: &mut Desk) -> Result<bool> {
         if !self.begun && !self.begin(desk)? || !self.settle_lane(desk)? {
             return Ok(false);
+        }
+        if let Some(call) = self.offered
+            && let Some(is_done) = self.place(call, desk)?
+        {
+            return Ok(is_done);
         }
         let rounds = self.task.rounds as usize;
         while self.finished < rounds {

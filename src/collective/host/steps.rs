@@ -141,7 +141,9 @@ impl<'a> Run<'a> {
         // Packets and the network are served from one copy of the result.
         let kept = (step.dest.buffer != Buffer::Absent).then(|| local(step.dest));
         let outbox = |position: usize| self.chunks(end(position), step.ring_out)[0];
-        let one = kept.or(packets.then_some(unpacked)).unwrap_or_else(|| outbox(step.to.at(0)));
+        let is_copy = step.sources == 1 && step.flags & (SCALE | DIVIDE) == 0;
+        let one = kept.or(packets.then_some(unpacked)).or(is_copy.then(|| desk.sources[0]));
+        let one = one.unwrap_or_else(|| outbox(step.to.at(0)));
         let dest = |position: usize| match (writes, packets || peers[position].remote != 0) {
             (true, _) => self.across(1, one, position),
             (false, true) => one,
