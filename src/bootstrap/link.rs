@@ -329,6 +329,7 @@ impl Link {
     }
 
     /// Reads once. The end of the stream is an error.
+    #[inline(always)]
     pub(super) fn read(&self, incoming: &mut Incoming) -> io::Result<Read> {
         let ended = || self.outgoing.lock().broken.map_or(io::ErrorKind::UnexpectedEof.into(), io::Error::from);
         // Only the event loop closes the socket, so senders need not wait for the read.

@@ -257,9 +257,14 @@ impl Operator {
         for (index, &token) in ready.iter().enumerate() {
             self.callers_wait |= token == DOOR.0;
             let link = self.board.links.lock().get(&token).cloned();
-            if let Some(link) = link.filter(|_| !ready[..index].contains(&token)) {
-                link.flush();
-                self.serve(&link, handler);
+            let Some(link) = link.filter(|_| !ready[..index].contains(&token)) else { continue };
+            link.flush();
+            let heard = self.serve(&link, handler) && link.identity.get().is_some();
+            match &mut self.favourite {
+                _ if !link.is_open() => self.favourite = None,
+                _ if !heard => {}
+                Some((favourite, streak)) if favourite.token == token => *streak = streak.saturating_add(1),
+                other => *other = Some((link, 1)),
             }
         }
         if self.callers_wait {
@@ -271,11 +276,14 @@ impl Operator {
 
     /// For a caller that polls: mostly reads the link on which all the talk is, if there is one, which saves a system
     /// call for each message. True if something came; None if a [`turn`](Self::turn) is due instead.
+    #[inline(always)]
     pub fn glimpse(&mut self, handler: &mut impl Handler) -> Option<bool> {
         self.glimpses = (self.glimpses + 1) % GLIMPSES;
-        let (link, _) = self.favourite.clone().filter(|(_, streak)| *streak >= STREAK && self.glimpses > 0)?;
-        link.nudge();
-        Some(self.serve(&link, handler))
+        let favourite = self.favourite.take_if(|(_, streak)| *streak >= STREAK && self.glimpses > 0)?;
+        favourite.0.nudge();
+        let heard = self.serve(&favourite.0, handler);
+        self.favourite = Some(favourite).filter(|(link, _)| link.is_open());
+        Some(heard)
     }
 
     fn accept(&mut self) -> io::Result<()> {
@@ -312,25 +320,21 @@ impl Operator {
     }
 
     /// False if nothing has come.
+    #[inline(always)]
     fn serve(&mut self, link: &Arc<Link>, handler: &mut impl Handler) -> bool {
         let incoming = &mut *link.incoming.lock();
         let before = incoming.reads;
         match Self::receive(link, incoming, handler) {
             Ok(more) => self.unfinished.extend((more && !self.unfinished.contains(&link.token)).then_some(link.token)),
             Err(end) => {
-                self.favourite = None;
                 self.end(link, incoming, end, handler);
                 return true;
             }
         }
-        match &mut self.favourite {
-            _ if incoming.reads == before || link.identity.get().is_none() => {}
-            Some((favourite, streak)) if favourite.token == link.token => *streak = streak.saturating_add(1),
-            other => *other = Some((link.clone(), 1)),
-        }
         incoming.reads != before
     }
 
+    #[cold]
     fn end(&mut self, link: &Arc<Link>, incoming: &mut Incoming, mut end: End, handler: &mut impl Handler) {
         // A callee that is flooded with strangers may have dropped this call with them.
         if let (Some(callee), None, End::Lost(cause)) = (link.callee, link.identity.get(), &end)
@@ -354,6 +358,7 @@ impl Operator {
     }
 
     /// Handles a fair share of what has arrived. True if there may be more.
+    #[inline(always)]
     fn receive(link: &Arc<Link>, incoming: &mut Incoming, handler: &mut impl Handler) -> Result<bool, End> {
         for _ in 0..16 {
             let read = link.read(incoming).map_err(End::Lost)?;

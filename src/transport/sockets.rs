@@ -58,8 +58,10 @@ impl Sockets {
             self.await_room(to, &|| link.backlog() <= MAX_BACKLOG)?;
         }
         send(link, haste)?;
-        if haste == Haste::Held {
-            self.mesh.hold(link);
+        match haste {
+            Haste::Held => self.mesh.hold(link),
+            _ if link.backlog() > 0 => self.mesh.hurry(),
+            _ => {}
         }
         Ok(())
     }

@@ -8,6 +8,7 @@ mod mend;
 mod porter;
 mod progress;
 mod shifts;
+mod standby;
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::os::fd::OwnedFd;
@@ -152,7 +153,7 @@ impl Mesh {
         let weak = Arc::downgrade(&mesh);
         mesh.health.on_failure(move |error| weak.upgrade().iter().for_each(|mesh| mesh.spread(error)));
         let progress = progress::Progress::new(mesh.clone(), service, id.address, has_kernels);
-        *mesh.shifts.work.lock() = Some((operator, progress));
+        *mesh.shifts.work.lock() = Some((operator, progress, standby::Standby::new(Instant::now())));
         let theirs = mesh.clone();
         let thread = spawn("farside", move || {
             if catch_unwind(AssertUnwindSafe(|| theirs.shifts.run(theirs.board.events()))).is_err() {

@@ -82,6 +82,7 @@ impl Progress {
     }
 
     /// A turn for a caller that polls.
+    #[inline(always)]
     pub fn glimpse(&mut self, operator: &mut Operator) -> bool {
         // A caller that gives up its core after each look must see every link in it.
         let glimpsed = if self.mesh.health.is_crowded() { None } else { operator.glimpse(self) };
