@@ -82,7 +82,7 @@ impl<'a> Run<'a> {
         }
         const SKIP: usize = std::mem::offset_of!(Area, signature) - std::mem::offset_of!(Area, finished);
         let area = self.area(self.first_ring());
-        let at = |mailbox: Ptr<u8>| match self.staging.pool.is_some() || self.staging.writes_back() {
+        let at = |mailbox: Ptr<u8>| match self.staging.pool.is_some() || self.staging.brief_bytes > 0 {
             true => self.field(mailbox, area, FINISHED) + SKIP,
             false => mailbox.0 + area + self.staging.slots_at - 32 * (1 + self.cell()),
         };
