@@ -219,7 +219,7 @@ test-full: lint-python build/toolkits/ready build/torch/ready
 	@tests/need.sh qemu-utils
 	@tests/need.sh valgrind g++ clang-22 lld-22 llvm-22
 	$(MAKE) PROFILE=dev
-	$(CARGO) test --workspace --no-fail-fast --tests -- --ignored --skip counts_and_offsets_beyond
+	$(CARGO) test --workspace --no-fail-fast --tests -- --ignored
 	$(CARGO) test --locked --manifest-path tests/models/Cargo.toml --target-dir $(dir $(TARGET))
 
 test-cross: build/cross/ready

@@ -11,7 +11,7 @@ use libc::{PROT_NONE, PROT_READ, PROT_WRITE};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use crate::held::{Held, allocated, alone, await_fall};
-use crate::team::{Case, Member, Setup};
+use crate::team::{self, Case, Member, Setup, on_card};
 use crate::{reference, rig};
 
 /// One node, nodes of one rank, and tiers.
@@ -79,7 +79,7 @@ fn no_byte_beside_a_buffer_is_read_or_written_and_no_input_is_written() {
     on_the_rig(|| LAYOUTS.iter().for_each(|nodes| Setup::gpus(nodes).run(work)));
 }
 
-/// Blocks of which only the first and last `EDGE` bytes count: nearly all the rest is the same few pages.
+/// Blocks of which only the first and last `EDGE` bytes count. Except on a card, nearly all the rest is the same few pages.
 struct Vast {
     region: Region,
     block: usize,
@@ -91,6 +91,9 @@ impl Vast {
     fn new(member: &Member, blocks: usize, block: usize) -> Self {
         const PIECE: usize = 2 << 20;
         let vast = Self { region: Region::new(member.world.place(), (blocks * block).max(1)).unwrap(), block };
+        if on_card() && vast.region.gpu().is_some() {
+            return vast;
+        }
         let file = std::fs::File::from(memfd_create(c"same", MFdFlags::MFD_CLOEXEC).unwrap());
         file.set_len(PIECE as u64).unwrap();
         for at in (0..blocks * block).step_by(PIECE).filter(|at| (PIECE..block - 2 * PIECE).contains(&(at % block))) {
@@ -100,6 +103,13 @@ impl Vast {
             assert_eq!(mapped as usize, at);
         }
         vast
+    }
+
+    fn edge(&self, at: usize) -> Vec<u8> {
+        let (address, mut data) = (self.region.address() + at, vec![0; Self::EDGE]);
+        self.region
+            .gpu()
+            .map_or_else(|| read(address, Self::EDGE), |gpu| gpu.read(address, &mut data).map(|()| data).unwrap())
     }
 
     fn edges(&self) -> impl Iterator<Item = usize> {
@@ -132,8 +142,10 @@ fn calls_beyond_32_bits(setup: Setup, kinds: &[Kind]) {
                 (Kind::Send, _) => (None, Vec::new()),
                 _ => (Some(call), small.expected(me, member.nodes, &[])),
             };
+            member.meet();
             member.submit(&comm, call.as_slice()).unwrap();
-            let found: Vec<_> = output.edges().flat_map(|at| read(output.region.address() + at, Vast::EDGE)).collect();
+            member.meet();
+            let found: Vec<_> = output.edges().flat_map(|at| output.edge(at)).collect();
             reference::assert_same(DataType::U64, &found, &wanted, (kind, member.nodes));
         }
     });
@@ -146,9 +158,21 @@ fn counts_and_offsets_beyond_32_bits_arrive() {
     calls_beyond_32_bits(Setup::host(&[0, 0]), &[Broadcast, AllToAll, ReduceScatter]);
     calls_beyond_32_bits(Setup::host(&[0, 0, 1]), &[Gather]);
     calls_beyond_32_bits(Setup::host(&[0, 1, 0]), &[Send]);
-    on_the_rig(|| {
-        calls_beyond_32_bits(Setup::gpus(&[0, 0]), &[Broadcast, Scatter]);
-        calls_beyond_32_bits(Setup::gpus(&[0, 0, 1]), &[Scatter]);
+}
+
+#[test]
+#[ignore = "moves gigabytes"]
+fn counts_and_offsets_beyond_32_bits_arrive_on_gpus() {
+    use Kind::*;
+    team::on_gpus(&[], || {
+        calls_beyond_32_bits(Setup::gpus(&[0, 0]), &[Scatter]);
+        if on_card() {
+            calls_beyond_32_bits(
+                Setup::gpus(&[0, 0]),
+                &[Broadcast, AllReduce, ReduceScatter, AllGather, AllToAll, Send],
+            );
+            calls_beyond_32_bits(Setup::gpus(&[0, 0, 1]), &[Scatter]);
+        }
     });
 }
 
