@@ -107,6 +107,11 @@ fn a_kernels_reduction_can_be_the_first_call_across_two_hosts() {
 }
 
 #[test]
+fn a_waiting_kernel_gets_its_data_while_its_host_holds_up_the_driver() {
+    assert_eq!(tree::succeed(job("ab", &FAULTS).arg("hold-up")), "done\n".repeat(2));
+}
+
+#[test]
 #[ignore = "compiles with sanitizers"]
 fn sanitizers_find_nothing_in_device_calls() {
     let checks = compile("tests/device/checks.cu", 32, &rig::SANITIZERS);

@@ -168,6 +168,8 @@ FARSIDE_DEVICE T peek(const T* at) {
 // Gives `value`, which `peek` found, and makes visible what its writer ordered before it.
 template <class T>
 FARSIDE_DEVICE T acquired(T value) {
+  // A loop of tests is a wait too. It has no count, so it looks for one microsecond in each thousand.
+  if (!value && state()->proxy && (nanoseconds() >> 10) % 1024 == 0) look(state()->alarm);
   fence_acquire();
   return value;
 }

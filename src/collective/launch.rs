@@ -18,6 +18,7 @@ use crate::device::Ptr;
 use crate::device::element::DataType;
 use crate::device::plan::*;
 use crate::gpu::{Function, Gpu, GpuId, Stream, Unit};
+use crate::memory::Courier;
 use crate::world::World;
 use crate::{Error, Result};
 
@@ -173,7 +174,7 @@ impl Launcher {
         let (each, first) = tally_of(staging);
         Box::new(move || {
             let mut words = vec![0u64; (size_of::<Tally>() + 2 * size * each) / 8];
-            gpu.read(tallies, bytemuck::cast_slice_mut(&mut words))?;
+            Courier::of(&gpu)?.read(tallies, bytemuck::cast_slice_mut(&mut words))?;
             let begun = |tally: usize| words[tally * each / 8 + if tally > 0 { first } else { 0 }];
             let pair = |position: &usize| [Role::Send, Role::Recv].map(|role| begun(2 * position + role as usize));
             Ok(Begun { collectives: begun(0), messages: positions.iter().map(pair).collect() })

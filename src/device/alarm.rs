@@ -1,6 +1,6 @@
 //! The words through which the host stops waiting kernels, and a kernel tells the host of a fault.
 
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 mirror! { "alarm";
     structs {
@@ -16,6 +16,8 @@ mirror! { "alarm";
             epoch: AtomicU32,
             /// 1 more than the earliest `epoch` in which a present wait of the program's own grew long, or 0.
             oldest_wait: AtomicU32,
+            /// The address of the GPU's `CourierDesk`, or 0.
+            courier: AtomicU64,
         }
     }
 }

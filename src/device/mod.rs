@@ -8,6 +8,8 @@ pub mod alarm;
 #[doc(hidden)]
 pub mod bench;
 
+pub mod courier;
+
 pub mod element;
 
 pub mod plan;

@@ -68,6 +68,11 @@ impl Gpu {
         Ok(gpu)
     }
 
+    /// Another handle on it.
+    pub fn shared(&self) -> Result<std::sync::Arc<Self>> {
+        self.runtime.open(self.info.ordinal)
+    }
+
     /// What it is.
     pub fn info(&self) -> &Info {
         self.info
@@ -143,7 +148,7 @@ impl Gpu {
         if crate::events::is_on() {
             // SAFETY: the caller's promise.
             let start = |args: &[u8]| unsafe { self.driver.launch(&Launch { args, ..launch }) }.map_err(Error::from);
-            return super::timing::timed(&self.runtime.open(self.info.ordinal)?, &launch, f.logs, start);
+            return super::timing::timed(&self.shared()?, &launch, f.logs, start);
         }
         // SAFETY: the caller's promise.
         unsafe { self.driver.launch(&launch) }.map_err(Error::from)

@@ -26,9 +26,18 @@ impl Gpu {
 
     /// Makes a stream.
     pub fn stream(self: &Arc<Self>) -> Result<OwnedStream> {
+        self.stream_of_priority(0)
+    }
+
+    /// Makes a stream whose kernels pass those of ordinary streams.
+    pub fn urgent_stream(self: &Arc<Self>) -> Result<OwnedStream> {
+        self.stream_of_priority(-1)
+    }
+
+    fn stream_of_priority(self: &Arc<Self>, priority: i32) -> Result<OwnedStream> {
         // SAFETY: the call writes one handle.
-        let stream = self.call(|api| unsafe { receive(|out| api.stream_create(out, api::STREAM_NON_BLOCKING, 0)) })?;
-        Ok(OwnedStream(self.clone(), stream))
+        let make = |api: &Api| unsafe { receive(|out| api.stream_create(out, api::STREAM_NON_BLOCKING, priority)) };
+        Ok(OwnedStream(self.clone(), self.call(make)?))
     }
 
     /// Makes an event. One that is `timed` costs more to record.

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::Courier;
 use super::host::{self, Mapping};
 use crate::Result;
 use crate::bootstrap::Origin;
@@ -54,6 +55,7 @@ impl Hold {
         let hold = Self::new(&mut POOL.lock());
         let unpinned = || POOL.lock().leaving.iter().all(|mapping| mapping.strong_count() == 0).then_some(());
         health.sleep_until(Duration::from_millis(1), unpinned)?;
+        health.alarm().courier.store(Courier::of(gpu)?.address.0 as u64, Ordering::Relaxed);
         let (alarm, mut pool) = (std::ptr::from_ref(health.alarm()) as usize, POOL.lock());
         pool.leaving.clear();
         let pinned = pool.alarms.remove(&alarm).map_or_else(|| gpu.pin(alarm as _, size_of::<Alarm>(), ()), Ok)?;

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Rmw;
 use crate::Result;
 use crate::gpu::Gpu;
+use crate::memory::Courier;
 
 /// The size of an atomic's word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -101,13 +102,13 @@ impl Atomic {
         let (_agent, bytes, mut word) = (AGENT.lock(), self.width as usize, Word([0; 8]));
         let blind = self.op == Rmw::Swap && !fetch;
         if !blind {
-            gpu.read(address, &mut word.0[..bytes])?;
+            Courier::of(gpu)?.read(address, &mut word.0[..bytes])?;
         }
         let before = word;
         // SAFETY: the word is aligned and local.
         let old = unsafe { self.apply(&raw mut word as usize, true) };
         if blind || word.0 != before.0 {
-            gpu.write(address, &word.0[..bytes])?;
+            Courier::of(gpu)?.write(address, &word.0[..bytes])?;
         }
         Ok(old)
     }

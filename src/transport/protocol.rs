@@ -8,6 +8,7 @@ use super::questions::Questions;
 use super::segment::{Exposed, Segments, Spot};
 use super::{Atomic, Location};
 use crate::bootstrap::{Landing, decode};
+use crate::memory::Courier;
 use crate::{Error, Rank, Result};
 
 /// The most data in one message. Larger operations are cut up.
@@ -266,7 +267,7 @@ impl Spot<'_> {
     fn write(self, data: &[u8]) -> Result<()> {
         match self {
             Self::Host(range) => range.write(data),
-            Self::Gpu(gpu, address) => gpu.write(address, data)?,
+            Self::Gpu(gpu, address) => Courier::of(gpu)?.write(address, data)?,
             Self::Unmapped => {}
         }
         Ok(())
@@ -276,7 +277,7 @@ impl Spot<'_> {
         let mut data = vec![0; bytes];
         match self {
             Self::Host(range) => range.read(&mut data),
-            Self::Gpu(gpu, address) => gpu.read(address, &mut data)?,
+            Self::Gpu(gpu, address) => Courier::of(gpu)?.read(address, &mut data)?,
             Self::Unmapped => {}
         }
         Ok(data)

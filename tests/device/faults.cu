@@ -10,6 +10,10 @@
 __global__ void put_to(int* word, int pe) { rocshmem_int_p(word, 1, pe); }
 __global__ void barrier_of(rocshmem_team_t team) { rocshmem_barrier(team); }
 __global__ void wait_for(int* word) { rocshmem_int_wait_until(word, ROCSHMEM_CMP_EQ, 1); }
+__global__ void test_for(int* word) {
+  while (!rocshmem_int_test(word, ROCSHMEM_CMP_EQ, 1)) {
+  }
+}
 __global__ void end_job(int status) { rocshmem_global_exit(status); }
 
 __global__ void sum_first(long* words) {
@@ -48,6 +52,32 @@ static void run_out(int* word) {
   rocshmem_barrier_all();
 }
 
+// While PE 1's kernel waits, its host makes calls that hold up the driver's copies. PE 0 then reads and writes there.
+static void hold_up(int me) {
+  const std::vector<int> data(100'001, 7);
+  int *words = symmetric<int>(8), *large = symmetric<int>(data.size()), *spare, word = 0;
+  HIP(hipMalloc(reinterpret_cast<void**>(&spare), 4 << 20));
+  for (int call = 0; call < 5; call++) {
+    rocshmem_barrier_all();
+    if (me == 0) {
+      usleep(50'000);
+      rocshmem_putmem(large, data.data(), data.size() * sizeof(int), 1);
+      REQUIRE(rocshmem_int_g(large + 100'000, 1) == 7 && rocshmem_int_atomic_fetch_add(words + call, 1, 1) == 0);
+      continue;
+    }
+    if (call < 4) hipLaunchKernelGGL(wait_for, 2, 40, 0, 0, words + call);
+    if (call == 4) hipLaunchKernelGGL(test_for, 1, 1, 0, 0, words + call);
+    if (call == 0) HIP(hipMemcpy(spare, &word, sizeof word, hipMemcpyHostToDevice));
+    if (call == 1) HIP(hipMemcpy(&word, spare, sizeof word, hipMemcpyDeviceToHost));
+    // A kernel is loaded with its first launch.
+    if (call == 2) hipLaunchKernelGGL(put_to, 1, 1, 0, 0, words + 7, 1);
+    if (call >= 3) HIP(hipFree(spare));
+    if (call == 3) HIP(hipMalloc(reinterpret_cast<void**>(&spare), 4 << 20));
+    REQUIRE(download(large, data.size()) == data);
+  }
+  std::printf("done\n");
+}
+
 // The file at `path` carries the id, and the PEs are numbered against the launcher's order.
 static void start_by_id(const std::string& path) {
   rocshmem_uniqueid_t id;
@@ -80,6 +110,7 @@ int main(int, char** arguments) {
     rocshmem_finalize();
     return 0;
   }
+  if (scene == "hold-up") return hold_up(me), rocshmem_finalize(), 0;
   if (scene == "sum-first") {
     long* words = symmetric<long>(2);
     hipLaunchKernelGGL(sum_first, 1, 64, 0, 0, words);

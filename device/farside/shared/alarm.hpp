@@ -9,6 +9,7 @@ struct alignas(8) Alarm {
   u64 fault[8];
   u32 epoch;
   u32 oldest_wait;
+  u64 courier;
 };
-static_assert(sizeof(Alarm) == 80, "as in Rust");
+static_assert(sizeof(Alarm) == 88, "as in Rust");
 }  // namespace farside

@@ -1,0 +1,16 @@
+// Generated from src/device/courier.rs, which has the comments.
+#pragma once
+#include "../platform.hpp"
+
+namespace farside {
+struct alignas(8) CourierDesk {
+  u32 asked;
+  u32 taken;
+  u32 done;
+  u32 awake;
+  u8 *to;
+  u8 *from;
+  u32 bytes;
+};
+static_assert(sizeof(CourierDesk) == 40, "as in Rust");
+}  // namespace farside
