@@ -1,5 +1,6 @@
 """What one rank does for workloads.py, which calls these methods on all ranks of a library at once."""
 
+import dataclasses
 import gc
 import time
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from model import AllReduce, Layer, Shape, Transformer, alone, rotary
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.profiler import ProfilerActivity, profile
 
 DECODED = Shape(layers=16, width=4096, hidden=14336, heads=32, context=1024)  # half the layers of Llama 3 8B
 TRAINED = Shape(layers=8, width=2048, hidden=8192, heads=32, context=2048)  # half those of Llama 3.2 1B
@@ -50,8 +52,8 @@ class Rank:
         dist.init_process_group(backend, store=dist.FileStore(store, self.size), **place)
         self.groups = {self.size: dist.group.WORLD}
 
-    def prepare_training(self) -> None:
-        shape = TRAINED if self.gpu else TOY
+    def prepare_training(self, context: int) -> None:
+        shape = dataclasses.replace(TRAINED, context=context) if self.gpu else TOY
         torch.manual_seed(0)
         with self.device:
             model = Transformer(shape)
@@ -128,6 +130,19 @@ class Rank:
             self.steps[name]()
         self.wait()
         return (time.perf_counter() - start) / count
+
+    def gaps(self, count: int) -> list[float]:
+        """For each all-reduce of so many steps, the microseconds from the kernel before it to the one after it."""
+        if not self.steps or not self.gpu:
+            return []
+        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+            self.time("step", count)
+        events = [it for it in recorded.events() if it.device_type == torch.autograd.DeviceType.CUDA]
+        events.sort(key=lambda it: it.time_range.end)
+        ours = [at for at, it in enumerate(events) if it.name.startswith(("farside_b", "farside_e", "ncclDev", "rccl"))]
+        # The first step waits for the other ranks' profilers.
+        timed = ours[len(ours) // (count + 1) :]
+        return [events[at + 1].time_range.start - events[at - 1].time_range.end for at in timed]
 
     def finish(self) -> list[float]:
         """Frees the workload, and gives its losses or its output."""

@@ -23,6 +23,8 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 ENVIRONMENT = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_MULTI_RANK_GPU_ENABLE": "1"}
 # The libraries round their sums of bf16 at different points.
 TOLERANCE = 0.05
+# The steps that the profiler times.
+PROFILED = 3
 
 
 def serve(pipe: Connection, number: int, options: argparse.Namespace) -> None:
@@ -92,14 +94,15 @@ def agree(own: list[float], peer: list[float], sound: bool) -> bool:
     return right
 
 
-def training(jobs: list[Job], store: str, options: argparse.Namespace) -> bool:
-    """Comes first and makes the communicators, so that what they take is counted."""
+def training(jobs: list[Job], tokens: int, store: str | None, options: argparse.Namespace) -> bool:
+    """With a `store` it comes first and makes the communicators, so that what they take is counted."""
     taken, pooled = [], []
     for number, job in enumerate(jobs):
         before = statistics.mean(used for used, _ in job.call("memory"))
-        job.call("join", f"{store}/{number}")
+        if store:
+            job.call("join", f"{store}/{number}")
         if options.only != "decoding":
-            job.call("prepare_training")
+            job.call("prepare_training", tokens)
             job.call("time", "step", 2)
         used, pool = (statistics.mean(column) for column in zip(*job.call("memory"), strict=True))
         taken.append((used - before) / 2**20)
@@ -107,9 +110,10 @@ def training(jobs: list[Job], store: str, options: argparse.Namespace) -> bool:
     if options.only == "decoding":
         return True
     times = in_turns(jobs, options.turns, {"step": 2})
-    row(f"FSDP on {max(options.ranks)} ranks: a step, ms", [1e3 * it["step"] for it in times], 1)
-    row("- GPU memory of a rank, MiB", taken, 0)
-    row("- of that, outside PyTorch's pool", [all_ - pool for all_, pool in zip(taken, pooled, strict=True)], 0)
+    row(f"FSDP on {max(options.ranks)} ranks, {tokens} tokens each: a step, ms", [1e3 * it["step"] for it in times], 1)
+    if store:
+        row("- GPU memory of a rank, MiB", taken, 0)
+        row("- of that, outside PyTorch's pool", [all_ - pool for all_, pool in zip(taken, pooled, strict=True)], 0)
     own, peer = ([statistics.mean(step) for step in zip(*job.call("finish"), strict=True)] for job in jobs)
     row(f"- loss after {len(own)} steps, from {own[0]:.4f}", [own[-1], peer[-1]], 4)
     # What training changed is compared: the losses themselves are close whatever the gradients were.
@@ -123,6 +127,9 @@ def decoding(jobs: list[Job], ranks: int, batch: int, turns: int) -> bool:
     row(f"decoding on {ranks} ranks, batch {batch}: a step, µs", [1e6 * it["step"] for it in times], 0)
     row("- what its all-reduces add", [1e6 * (it["step"] - it["without"]) for it in times], 0)
     row("- its all-reduces alone", [1e6 * it["only"] for it in times], 0)
+    calls = [list(zip(*job.call("gaps", PROFILED)[:ranks], strict=True)) for job in jobs]
+    row("- time in communication", [sum(map(statistics.mean, it)) / PROFILED for it in calls], 0)
+    row("- of that, on the rank that came last", [sum(map(min, it)) / PROFILED for it in calls], 0)
     own, peer = (job.call("finish")[:ranks] for job in jobs)
     return agree(own[0], peer[0], all(output == own[0] for output in own))
 
@@ -133,6 +140,7 @@ def main() -> int:
     parser.add_argument("--tree", type=Path, default=REPOSITORY / "build", help="farside's")
     parser.add_argument("--ranks", type=int, nargs="+", choices=[2, 4, 8], default=[2, 4], help="FSDP takes the most")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 16], help="sequences that are decoded at once")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 256], help="of each rank in a training step")
     parser.add_argument("--only", choices=["training", "decoding"])
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--blocks", type=int, default=16, help="NCCL_MAX_CTAS; on one GPU, at most 128 for all ranks")
@@ -147,7 +155,7 @@ def main() -> int:
     ]
     if missing := [path for path in [launcher, *libraries] if not path.is_file()]:
         parser.error(f"{missing[0]} is not a file")
-    if min(options.turns, options.blocks, options.patience, *options.batches) <= 0:
+    if min(options.turns, options.blocks, options.patience, *options.batches, *options.tokens) <= 0:
         parser.error("numbers must be above 0")
     if not options.launched:  # The launcher provides MPS, and ends the ranks whatever happens.
         mps = "never" if options.rehearse else "always"
@@ -159,7 +167,7 @@ def main() -> int:
         job.call("wait")
     print("| | farside | peer | peer / farside |\n|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as store:
-        right = [training(jobs, store, options)]
+        right = [training(jobs, n, None if at else store, options) for at, n in enumerate(options.tokens)]
         if options.only != "training":
             right += [decoding(jobs, n, batch, options.turns) for n in options.ranks for batch in options.batches]
         for job in jobs:

@@ -5,7 +5,7 @@
 
 namespace farside {
 // Copies come in runs, so whoever has made one looks so often for the next. A run ends, or no stream would ever be idle.
-constexpr u32 COURIER_LOOKS = 32, COURIER_RUN = 256;
+constexpr u32 COURIER_LOOKS = 64, COURIER_RUN = 256;
 
 // The number of an open copy, which this thread has now taken on; else 0.
 FARSIDE_DEVICE u32 take_copy(CourierDesk* desk, u32 looks) {

@@ -58,7 +58,9 @@ pub fn main(Arguments { into, mut jobs }: Arguments) -> Result<u8> {
     }
     let homeless = || Error::Usage("this user has no kernel cache: give --into, or set FARSIDE_CACHE_DIR".into());
     let folder = into.or(cache_folder()?).ok_or_else(homeless)?;
-    let units = [collective::units(false), collective::units(true), vec![OnStream::unit(), farside::memory::Courier::unit()]].concat();
+    let units =
+        [collective::units(false), collective::units(true), vec![OnStream::unit(), farside::memory::Courier::unit()]]
+            .concat();
     let sources: BTreeSet<_> = units.iter().map(|unit| &*unit.source).chain([bench::KERNELS]).collect();
     let sources = Vec::from_iter(sources);
     for Job { compiler, targets } in jobs {

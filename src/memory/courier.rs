@@ -12,9 +12,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
+use memmap2::MmapMut;
 use parking_lot::{Condvar, Mutex};
 
-use super::host::Mapping;
 use crate::bootstrap::spawn;
 use crate::device::Ptr;
 use crate::device::courier::CourierDesk;
@@ -25,8 +25,8 @@ use crate::{Error, Result};
 const PIECE: usize = 256 << 10;
 const DATA: usize = 256;
 const THREADS: u32 = 256;
-/// How long a thread yields before it naps, and how long the launching thread outlasts the last copy.
-const ALERT: Duration = Duration::from_micros(300);
+/// How long a copy may take before the thread is rung again, and how long that outlasts the last ring.
+const PATIENCE: Duration = Duration::from_micros(500);
 const LIFE: Duration = Duration::from_millis(50);
 
 static ALL: LazyLock<Mutex<HashMap<GpuId, &'static Courier>>> = LazyLock::new(Mutex::default);
@@ -36,12 +36,14 @@ pub struct Courier {
     gpu: Arc<Gpu>,
     kernel: Function,
     stream: OwnedStream,
-    mapping: Arc<Mapping>,
+    /// The desk as the CPU sees it.
+    host: usize,
     /// The desk as kernels see it.
     pub(super) address: Ptr<CourierDesk>,
     /// Held for the whole of a copy.
     turn: Mutex<()>,
-    has_thread: Mutex<bool>,
+    /// Whether the launching thread, if there is one, has been rung.
+    thread: Mutex<Option<bool>>,
     bell: Condvar,
     failure: OnceLock<Error>,
 }
@@ -59,11 +61,13 @@ impl Courier {
         match ALL.lock().entry(gpu.info().id) {
             Entry::Occupied(known) => Ok(known.get()),
             Entry::Vacant(place) => {
-                let (gpu, mapping) = (gpu.shared()?, Mapping::new(DATA + PIECE + 16)?);
+                let (gpu, memory) = (gpu.shared()?, MmapMut::map_anon(DATA + PIECE + 16));
                 let (kernel, stream) = (gpu.load(&[Self::unit()])?[0], gpu.urgent_stream()?);
-                let address = Ptr::at(ManuallyDrop::new(gpu.pin(mapping.address as _, mapping.bytes, ())?).address());
-                let (turn, has_thread, bell, failure) = Default::default();
-                let courier = Self { gpu, kernel, stream, mapping, address, turn, has_thread, bell, failure };
+                let mut memory = memory.map_err(Error::cannot("map memory"))?;
+                let host = memory.as_mut_ptr() as usize;
+                let address = Ptr::at(ManuallyDrop::new(gpu.pin(host as _, memory.len(), memory)?).address());
+                let (turn, thread, bell, failure) = Default::default();
+                let courier = Self { gpu, kernel, stream, host, address, turn, thread, bell, failure };
                 Ok(place.insert(Box::leak(Box::new(courier))))
             }
         }
@@ -90,69 +94,65 @@ impl Courier {
 
     /// Where data for `address` lies, aligned like it, for the CPU and for kernels.
     fn place(&self, address: usize) -> (*mut u8, usize) {
-        ((self.mapping.address + DATA + address % 16) as _, self.address.0 + DATA + address % 16)
+        ((self.host + DATA + address % 16) as _, self.address.0 + DATA + address % 16)
     }
 
     fn desk(&self) -> &CourierDesk {
         // SAFETY: the mapping lasts, and only the atomic fields are used through this.
-        unsafe { &*(self.mapping.address as *const CourierDesk) }
+        unsafe { &*(self.host as *const CourierDesk) }
     }
 
     fn copy(&'static self, to: usize, from: usize, bytes: usize) -> Result<()> {
         let check = || self.failure.get().cloned().map_or(Ok(()), Err);
         check()?;
         // Zero is no number.
-        let (desk, number) = (self.mapping.address as *mut CourierDesk, self.desk().asked.load(Relaxed).wrapping_add(1).max(1));
+        let (desk, number) = (self.host as *mut CourierDesk, self.desk().asked.load(Relaxed).wrapping_add(1).max(1));
         // SAFETY: no copy is open, so no kernel reads these.
         unsafe { ((*desk).to, (*desk).from, (*desk).bytes) = (Ptr::at(to), Ptr::at(from), bytes as u32) };
-        let mut has_thread = self.has_thread.lock();
-        if !*has_thread {
-            spawn("farside-courier", || self.run().unwrap_or_else(|error| _ = self.failure.set(error)))?;
-        }
         // Pairs with the load in `take_copy`.
         self.desk().asked.store(number, Release);
-        *has_thread = true;
-        drop(has_thread);
-        self.bell.notify_one();
-        let start = Instant::now();
+        let (start, mut due) = (Instant::now(), None);
         // Pairs with the kernels' store.
         while self.desk().done.load(Acquire) != number {
             check()?;
-            rest(start);
+            let waited = start.elapsed();
+            if due.map_or(self.desk().awake.load(Relaxed) == 0 || waited > PATIENCE, |due| waited > due) {
+                due = Some(waited + PATIENCE);
+                // Without a thread this time, the next ring or a waiting kernel will do.
+                _ = self.ring();
+            }
+            if waited < PATIENCE { std::thread::yield_now() } else { std::thread::sleep(PATIENCE / 10) }
         }
         Ok(())
     }
 
-    /// Launches the kernel for each copy that finds none awake. Only this thread can be held up in the driver.
+    fn ring(&'static self) -> Result<()> {
+        let mut thread = self.thread.lock();
+        if thread.is_none() {
+            spawn("farside-courier", || self.run().unwrap_or_else(|error| _ = self.failure.set(error)))?;
+        }
+        *thread = Some(true);
+        self.bell.notify_one();
+        Ok(())
+    }
+
+    /// Launches the kernel when rung for a new copy, or for one that it has missed. Only this thread can be held up in
+    /// the driver, and it learns there of a kernel's fault.
     fn run(&self) -> Result<()> {
-        let (desk, stream) = (self.desk(), self.stream.raw());
-        let is_open = || desk.asked.load(Relaxed) != desk.done.load(Relaxed);
-        let (mut seen, mut since, mut launched) = (0, Instant::now(), 0);
+        let (stream, mut launched) = (self.stream.raw(), 0);
         loop {
-            let asked = desk.asked.load(Relaxed);
-            if std::mem::replace(&mut seen, asked) != asked {
-                since = Instant::now();
+            let mut thread = self.thread.lock();
+            self.bell.wait_while_for(&mut thread, |thread| *thread == Some(false), LIFE);
+            *thread = (*thread == Some(true)).then_some(false);
+            if thread.is_none() {
+                return Ok(());
             }
-            if !is_open() && since.elapsed() > ALERT {
-                let mut has_thread = self.has_thread.lock();
-                if !is_open() && self.bell.wait_for(&mut has_thread, LIFE).timed_out() && !is_open() {
-                    *has_thread = false;
-                    return Ok(());
-                }
-                continue;
-            }
-            // A kernel that has ended with a fault is found here.
-            let is_lost = is_open() && since.elapsed() > ALERT && self.gpu.is_idle(stream)?;
-            if is_lost || is_open() && launched != asked && desk.awake.load(Relaxed) == 0 {
-                launched = asked;
+            drop(thread);
+            let asked = self.desk().asked.load(Relaxed);
+            if std::mem::replace(&mut launched, asked) != asked || self.gpu.is_idle(stream)? {
                 // SAFETY: the desk lasts, and names only ranges that its callers vouch for until they are done.
                 unsafe { self.gpu.launch(&self.kernel, 1, THREADS, &self.address.0.to_ne_bytes(), stream)? };
             }
-            rest(since);
         }
     }
-}
-
-fn rest(since: Instant) {
-    if since.elapsed() < ALERT { std::thread::yield_now() } else { std::thread::sleep(ALERT / 6) }
 }

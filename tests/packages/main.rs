@@ -137,7 +137,7 @@ fn the_pytorch_workloads_can_be_rehearsed_on_an_installed_tree() {
     tree::make(&["install", &format!("PREFIX={}", user.path("tree").display())]);
     let table = user.run(
         "\"$SOURCE/build/torch/bin/python\" \"$SOURCE/benches/torch/workloads.py\" tree/lib/libnccl.so.2 --tree tree \\
-             --rehearse --ranks 2 --batches 2 --turns 1 --patience 900",
+             --rehearse --ranks 2 --batches 2 --tokens 8 --turns 1 --patience 900",
     );
     assert_eq!(table.matches("| agree |").count(), 2, "{table}");
 }

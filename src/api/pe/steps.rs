@@ -64,7 +64,10 @@ impl Journal for Count {
         const SYNCS: usize = std::mem::offset_of!(TeamState, syncs);
         const { assert!(std::mem::offset_of!(TeamState, rounds) == SYNCS + 8) };
         let (source, mut bytes) = (self.source.lock(), [0; 12]);
-        if source.as_ref().is_some_and(|(gpu, state)| Courier::of(gpu).and_then(|it| it.read(state + SYNCS, &mut bytes)).is_ok()) {
+        if source
+            .as_ref()
+            .is_some_and(|(gpu, state)| Courier::of(gpu).and_then(|it| it.read(state + SYNCS, &mut bytes)).is_ok())
+        {
             let (syncs, rounds): (u64, u32) =
                 (bytemuck::pod_read_unaligned(&bytes[..8]), bytemuck::pod_read_unaligned(&bytes[8..]));
             let (begun, mut seen) = (syncs + u64::from(rounds), self.seen.lock());
