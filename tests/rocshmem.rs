@@ -107,8 +107,10 @@ fn a_kernels_reduction_can_be_the_first_call_across_two_hosts() {
 }
 
 #[test]
-fn a_waiting_kernel_gets_its_data_while_its_host_holds_up_the_driver() {
-    assert_eq!(tree::succeed(job("ab", &FAULTS).arg("hold-up")), "done\n".repeat(2));
+fn a_waiting_kernel_gets_its_data_while_it_fills_the_gpu_or_its_host_holds_up_the_driver() {
+    for (scene, full) in [("hold-up", "0"), ("hold-up", "1"), ("full", "1")] {
+        assert_eq!(tree::succeed(job("ab", &FAULTS).args([scene, "1"]).env("RIG_FULL", full)), "done\n".repeat(2));
+    }
 }
 
 #[test]

@@ -100,7 +100,7 @@ fn the_real_compilers_build_the_librarys_kernels_for_each_target() {
     // hipRTC 6.3 predates gfx950.
     let amd = ["906", "908", "90a", "942", "1030", "1100", "1101", "1102", "1200", "1201"].map(|n| format!("gfx{n}"));
     let targets = amd.into_iter().chain([75, 80, 90, 100, 120].map(|n| format!("sm_{n}")));
-    let types = ["float", "farside::F16", "farside::Bf16", "farside::E4m3", "signed char", "double", "farside::u64"];
+    let types = ["float", "farside::F16", "farside::Bf16", "farside::E4m3", "farside::u8", "double", "farside::u64"];
     for (arch, element) in targets.zip(types.iter().cycle()) {
         let executor =
             format!("#include \"farside/executor.hpp\"\nFARSIDE_EXECUTE({element})\nFARSIDE_BURSTS({element})");

@@ -13,7 +13,11 @@ FARSIDE_DEVICE u32 take_copy(CourierDesk* desk, u32 looks) {
   for (; looks; looks--, pause()) {
     // Pairs with the host's store.
     const u32 taken = load_relaxed(&desk->taken), asked = load_acquire(&desk->asked);
-    if (i32(asked - taken) > 0 && atomic_compare(&desk->taken, taken, asked) == taken) return asked;
+    if (i32(asked - taken) <= 0 || atomic_compare(&desk->taken, taken, asked) != taken) continue;
+    // Pairs with the fence in `withdraw`: one side sees the other.
+    fence_release(), fence_acquire();
+    if (i32(load_relaxed(&desk->withdrawn) - asked) < 0) return asked;
+    store_relaxed(&desk->declined, asked);
   }
   return 0;
 }
@@ -37,9 +41,10 @@ FARSIDE_DEVICE void copy_alone(u8* to, const u8* from, u32 left) {
 
 // For one thread of a kernel that has waited long, perhaps for this very copy.
 FARSIDE_DEVICE void stand_in(CourierDesk* desk) {
+  if (!load_relaxed(&desk->overdue)) return;
   FARSIDE_NO_UNROLL
   for (u32 made = 0, number; made < COURIER_RUN && (number = take_copy(desk, made ? COURIER_LOOKS : 1)); made++) {
-    copy_alone(desk->to, desk->from, desk->bytes);
+    copy_alone(reinterpret_cast<u8*>(desk->to), reinterpret_cast<u8*>(desk->from), desk->bytes);
     // Pairs with the host's load.
     store_release(&desk->done, number);
   }
@@ -48,15 +53,16 @@ FARSIDE_DEVICE void stand_in(CourierDesk* desk) {
 FARSIDE_DEVICE void courier(CourierDesk* desk) {
   FARSIDE_SHARED u32 number;
   const bool first = thread_index() == 0;
-  if (first) store_relaxed(&desk->awake, 1);
+  if (first) store_relaxed(&desk->awake, 1), store_relaxed(&desk->overdue, 0);
   FARSIDE_NO_UNROLL
   for (u32 made = 0; made < COURIER_RUN; made++) {
     if (first) number = take_copy(desk, made ? COURIER_LOOKS : 1);
     block_sync();
     if (!number) break;
     const u32 bytes = desk->bytes;
-    if (bytes > 8) copy(desk->to, desk->from, bytes, thread_index(), block_threads());
-    else if (first) copy_alone(desk->to, desk->from, bytes);
+    u8 *const to = reinterpret_cast<u8*>(desk->to), *const from = reinterpret_cast<u8*>(desk->from);
+    if (bytes > 8) copy(to, from, bytes, thread_index(), block_threads());
+    else if (first) copy_alone(to, from, bytes);
     block_sync();
     // Pairs with the host's load, and covers the whole block through the sync before it.
     if (first) store_release(&desk->done, number);

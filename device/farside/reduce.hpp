@@ -61,12 +61,21 @@ struct Accumulator {
     for (u32 i = 0; i < COUNT; i++) value[i] = combine(Op::Prod, value[i], by);
   }
 
-  // Chooses the operation once for all elements.
-  FARSIDE_DEVICE void fold(Op op, const Accumulator& next) {
-    if (op == Op::Prod) fold_as<Op::Prod>(next);
-    else if (op == Op::Max) fold_as<Op::Max>(next);
-    else if (op == Op::Min) fold_as<Op::Min>(next);
-    else fold_as<Op::Sum>(next);
+  // Chooses the operation once for all elements. An unsigned `T` stands for the signed type too, if it `is_signed`.
+  FARSIDE_DEVICE void fold(Op op, Accumulator next, bool is_signed) {
+    if (op == Op::Prod) return fold_as<Op::Prod>(next);
+    if (op != Op::Max && op != Op::Min) return fold_as<Op::Sum>(next);
+    flip_signs(is_signed), next.flip_signs(is_signed);
+    if (op == Op::Max) fold_as<Op::Max>(next);
+    else fold_as<Op::Min>(next);
+    flip_signs(is_signed);
+  }
+
+  FARSIDE_DEVICE void flip_signs(bool is_signed) {
+    if constexpr (Element<T>::INTEGER) {
+      FARSIDE_UNROLL
+      for (u32 i = 0; i < COUNT; i++) value[i] ^= Wide(is_signed) << (8 * sizeof(T) - 1);
+    }
   }
 
   template <Op OP>
@@ -76,13 +85,17 @@ struct Accumulator {
   }
 
   // Truncates towards zero. Does nothing to floats, which are scaled instead.
-  FARSIDE_DEVICE Accumulator divided(u32 divisor) const {
+  FARSIDE_DEVICE Accumulator divided(u32 divisor, bool is_signed) const {
     Accumulator result = *this;
     if constexpr (Element<T>::INTEGER) {
       // For a byte, a product with this is exact.
       const float inverse = 1.0005f / float(divisor);
       FARSIDE_UNROLL
-      for (u32 i = 0; i < COUNT; i++) result.value[i] = sizeof(T) == 1 ? Wide(i32(float(value[i]) * inverse)) : Wide(value[i] / i32(divisor));
+      for (u32 i = 0; i < COUNT; i++) {
+        const bool negative = is_signed && value[i] >> (8 * sizeof(T) - 1);
+        const Wide size = negative ? 0 - value[i] : value[i], part = sizeof(T) == 1 ? Wide(float(size) * inverse) : size / divisor;
+        result.value[i] = negative ? 0 - part : part;
+      }
     }
     return result;
   }

@@ -169,7 +169,7 @@ FARSIDE_DEVICE T peek(const T* at) {
 template <class T>
 FARSIDE_DEVICE T acquired(T value) {
   // A loop of tests is a wait too. It has no count, so it looks for one microsecond in each thousand.
-  if (!value && state()->proxy && (nanoseconds() >> 10) % 1024 == 0) look(state()->alarm);
+  if (state()->proxy && (nanoseconds() >> 10) % 1024 == 0) look(state()->alarm);
   fence_acquire();
   return value;
 }

@@ -25,7 +25,7 @@ use crate::{Error, Result};
 /// The executor's kernels for each [`DataType`] in turn: those of tiered teams, or of all others.
 pub fn units(tiered: bool) -> Vec<Unit<'static>> {
     const TYPES: [&str; DataType::ALL.len()] =
-        ["i8", "u8", "i32", "u32", "i64", "u64", "F16", "float", "double", "Bf16", "E4m3", "E5m2"];
+        ["u8", "u8", "u32", "u32", "u64", "u64", "F16", "float", "double", "Bf16", "E4m3", "E5m2"];
     let entries = if tiered { &["farside_tiers"][..] } else { &["farside_execute", "farside_burst", "farside_bursts"] };
     // A source for each keeps more cores busy. The macro that defines a kernel has its name.
     let unit = |name, entry: &'static str| Unit {
@@ -136,7 +136,7 @@ impl Launcher {
             assert!(image.len() <= spare.len(), "the staging has room for the executor's state");
             tables.start += image.len();
             gpu.write(spare.start, &image)?;
-            (launch.size, launch.me, launch.depth) = (peers.len() as u16, staging.me as u16, staging.depth() as u16);
+            (launch.size, launch.me, launch.depth) = (peers.len() as u16, staging.me as u16, staging.depth() as u8);
             (launch.alarm, launch.area, launch.slots_at, launch.scratch) =
                 (world.alarm(), staging.area as u32, staging.slots_at as u32, Ptr::at(spare.end));
         }
@@ -319,6 +319,7 @@ impl Launcher {
             }
             first += blocks;
         }
+        self.launch.is_signed = matches!(self.datatype, Some(DataType::I8 | DataType::I32 | DataType::I64));
         self.launch.others = (self.tracks.len() - 1) as u8;
         // A burst has a thread for each word, and every block a wave more as its clerk.
         let (wave, most) = (self.gpu.info().wave, self.workers);

@@ -1,8 +1,6 @@
 //! The desk at which the host leaves one copy at a time, for whichever kernel comes by first.
 
-use std::sync::atomic::AtomicU32;
-
-use super::Ptr;
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 mirror! { "courier";
     structs {
@@ -10,18 +8,24 @@ mirror! { "courier";
         CourierDesk {
             /// The number of the latest copy. The host stores it with release order, after the copy's fields.
             asked: AtomicU32,
-            /// That of the latest which a thread has taken on. The CPU leaves it alone: its atomics and a GPU's do not mix.
-            taken: u32,
+            /// That of the latest which a thread has reached for. The CPU only reads it: its atomics and a GPU's do not mix.
+            taken: AtomicU32,
+            /// That of the latest which the host would rather make itself.
+            withdrawn: AtomicU32,
+            /// That of the latest which a thread has therefore put back.
+            declined: AtomicU32,
             /// That of the latest which is complete, stored with release order.
             done: AtomicU32,
             /// Nonzero while the courier's own kernel looks for more.
             awake: AtomicU32,
+            /// Nonzero while neither that kernel nor the driver makes copies.
+            overdue: AtomicU32,
             /// The destination.
-            to: Ptr<u8>,
+            to: AtomicU64,
             /// The source.
-            from: Ptr<u8>,
+            from: AtomicU64,
             /// How much.
-            bytes: u32,
+            bytes: AtomicU32,
         }
     }
 }

@@ -324,7 +324,9 @@ mirror! { "plan" uses "alarm", "element", "proxy";
             /// The most blocks that a track can have.
             copies: u8,
             /// Chunks of scratch that each block has.
-            depth: u16,
+            depth: u8,
+            /// Whether integers are. The kernel of the unsigned type serves both, which saves compiling.
+            is_signed: bool,
             /// The size of an area.
             area: u32,
             /// Where an area's slots start.

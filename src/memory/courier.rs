@@ -2,13 +2,16 @@
 //!
 //! The driver's own copies wait behind a copy that the program has queued after a running kernel, and all its calls wait
 //! while the program frees memory or first uses a kernel. If the running kernel is waiting for this very write, that never
-//! ends. So a copy is left at a desk in pinned memory. A thread launches a kernel to make it; should that be held up, any
-//! kernel that has waited long makes it instead, and the late one finds nothing to do.
+//! ends. So a copy is left at a desk in pinned memory, for the first of three:
+//!
+//! 1. a small kernel, which a thread launches;
+//! 2. if the GPU has no room for that, the driver, once a trial copy has shown that it is not held up;
+//! 3. if both are held up, any kernel that has waited long.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -18,6 +21,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::bootstrap::spawn;
 use crate::device::Ptr;
 use crate::device::courier::CourierDesk;
+use crate::gpu::table::receive;
 use crate::gpu::{Function, Gpu, GpuId, OwnedStream, Unit};
 use crate::{Error, Result};
 
@@ -36,6 +40,8 @@ pub struct Courier {
     gpu: Arc<Gpu>,
     kernel: Function,
     stream: OwnedStream,
+    /// A word of GPU memory for trial copies.
+    trial: usize,
     /// The desk as the CPU sees it.
     host: usize,
     /// The desk as kernels see it.
@@ -52,25 +58,30 @@ impl Courier {
     /// Its kernel.
     pub fn unit() -> Unit<'static> {
         let source = "#include \"farside/courier.hpp\"\n\
+                      extern \"C\" { __device__ farside::u64 farside_trial; }\n\
                       FARSIDE_KERNEL(256) farside_courier(farside::CourierDesk* desk) { farside::courier(desk); }\n";
         Unit { source: source.into(), entry: "farside_courier" }
     }
 
     /// The GPU's first world makes it, since that can wait for running kernels.
     pub fn of(gpu: &Gpu) -> Result<&'static Self> {
-        match ALL.lock().entry(gpu.info().id) {
-            Entry::Occupied(known) => Ok(known.get()),
-            Entry::Vacant(place) => {
-                let (gpu, memory) = (gpu.shared()?, MmapMut::map_anon(DATA + PIECE + 16));
-                let (kernel, stream) = (gpu.load(&[Self::unit()])?[0], gpu.urgent_stream()?);
-                let mut memory = memory.map_err(Error::cannot("map memory"))?;
-                let host = memory.as_mut_ptr() as usize;
-                let address = Ptr::at(ManuallyDrop::new(gpu.pin(host as _, memory.len(), memory)?).address());
-                let (turn, thread, bell, failure) = Default::default();
-                let courier = Self { gpu, kernel, stream, host, address, turn, thread, bell, failure };
-                Ok(place.insert(Box::leak(Box::new(courier))))
-            }
+        static MAKING: Mutex<()> = Mutex::new(());
+        let known = || ALL.lock().get(&gpu.info().id).copied();
+        let _making = known().is_none().then(|| MAKING.lock());
+        if let Some(courier) = known() {
+            return Ok(courier);
         }
+        let (gpu, memory) = (gpu.shared()?, MmapMut::map_anon(DATA + PIECE + 16));
+        let (kernel, stream) = (gpu.load(&[Self::unit()])?[0], gpu.urgent_stream()?);
+        let name = c"farside_trial".as_ptr();
+        // SAFETY: the module stays loaded, and the call writes an address and a size.
+        let trial = gpu.call(|api| unsafe { receive(|out| api.module_global(out, &mut 0, kernel.module, name)) })?;
+        let mut memory = memory.map_err(Error::cannot("map memory"))?;
+        let host = memory.as_mut_ptr() as usize;
+        let address = Ptr::at(ManuallyDrop::new(gpu.pin(host as _, memory.len(), memory)?).address());
+        let (id, (turn, thread, bell, failure)) = (gpu.info().id, Default::default());
+        let courier = Self { gpu, kernel, stream, trial, host, address, turn, thread, bell, failure };
+        Ok(ALL.lock().entry(id).or_insert(Box::leak(Box::new(courier))))
     }
 
     /// Copies to the GPU's memory. The data is there on return.
@@ -98,28 +109,33 @@ impl Courier {
     }
 
     fn desk(&self) -> &CourierDesk {
-        // SAFETY: the mapping lasts, and only the atomic fields are used through this.
+        // SAFETY: the mapping lasts, and all its fields are atomic.
         unsafe { &*(self.host as *const CourierDesk) }
     }
 
     fn copy(&'static self, to: usize, from: usize, bytes: usize) -> Result<()> {
-        let check = || self.failure.get().cloned().map_or(Ok(()), Err);
+        let (desk, check) = (self.desk(), || self.failure.get().cloned().map_or(Ok(()), Err));
         check()?;
         // Zero is no number.
-        let (desk, number) = (self.host as *mut CourierDesk, self.desk().asked.load(Relaxed).wrapping_add(1).max(1));
-        // SAFETY: no copy is open, so no kernel reads these.
-        unsafe { ((*desk).to, (*desk).from, (*desk).bytes) = (Ptr::at(to), Ptr::at(from), bytes as u32) };
-        // Pairs with the load in `take_copy`.
-        self.desk().asked.store(number, Release);
+        let number = desk.asked.load(Relaxed).wrapping_add(1).max(1);
+        desk.to.store(to as u64, Relaxed);
+        desk.from.store(from as u64, Relaxed);
+        desk.bytes.store(bytes as u32, Relaxed);
+        desk.withdrawn.store(number.wrapping_sub(1), Relaxed);
+        // Pairs with the loads in `take_copy` and `run`.
+        desk.asked.store(number, Release);
         let (start, mut due) = (Instant::now(), None);
-        // Pairs with the kernels' store.
-        while self.desk().done.load(Acquire) != number {
+        // Pairs with the store of whoever makes the copy.
+        while desk.done.load(Acquire) != number {
             check()?;
             let waited = start.elapsed();
-            if due.map_or(self.desk().awake.load(Relaxed) == 0 || waited > PATIENCE, |due| waited > due) {
+            if due.map_or(desk.awake.load(Relaxed) == 0 || waited > PATIENCE, |due| waited > due) {
                 due = Some(waited + PATIENCE);
                 // Without a thread this time, the next ring or a waiting kernel will do.
                 _ = self.ring();
+                if waited > 4 * PATIENCE {
+                    desk.overdue.store(1, Relaxed);
+                }
             }
             if waited < PATIENCE { std::thread::yield_now() } else { std::thread::sleep(PATIENCE / 10) }
         }
@@ -136,10 +152,10 @@ impl Courier {
         Ok(())
     }
 
-    /// Launches the kernel when rung for a new copy, or for one that it has missed. Only this thread can be held up in
-    /// the driver, and it learns there of a kernel's fault.
+    /// Has the open copy made whenever it is rung. Only this thread can be held up in the driver, and it learns there of
+    /// a kernel's fault.
     fn run(&self) -> Result<()> {
-        let (stream, mut launched) = (self.stream.raw(), 0);
+        let (stream, mut launched, mut starved) = (self.stream.raw(), 0, false);
         loop {
             let mut thread = self.thread.lock();
             self.bell.wait_while_for(&mut thread, |thread| *thread == Some(false), LIFE);
@@ -148,11 +164,58 @@ impl Courier {
                 return Ok(());
             }
             drop(thread);
-            let asked = self.desk().asked.load(Relaxed);
-            if std::mem::replace(&mut launched, asked) != asked || self.gpu.is_idle(stream)? {
+            // Pairs with the store in `copy`.
+            let asked = self.desk().asked.load(Acquire);
+            let (is_new, is_idle) = (std::mem::replace(&mut launched, asked) != asked, self.gpu.is_idle(stream)?);
+            starved = !is_idle && self.desk().awake.load(Relaxed) == 0 && (starved || !is_new);
+            if starved {
+                self.copy_by_driver(asked)?;
+            } else if is_new || is_idle {
                 // SAFETY: the desk lasts, and names only ranges that its callers vouch for until they are done.
                 unsafe { self.gpu.launch(&self.kernel, 1, THREADS, &self.address.0.to_ne_bytes(), stream)? };
             }
         }
+    }
+
+    fn copy_by_driver(&self, number: u32) -> Result<()> {
+        let desk = self.desk();
+        // They are another copy's only if this one is over, and then it cannot be withdrawn.
+        let [to, from] = [&desk.to, &desk.from].map(|end| end.load(Relaxed) as usize);
+        let writes = from == self.place(to).1;
+        let copy = |address, data: &mut [u8]| {
+            if writes { self.gpu.write(address, data) } else { self.gpu.read(address, data) }
+        };
+        copy(self.trial, &mut [0; 8])?;
+        if self.withdraw(number)? {
+            let address = if writes { to } else { from };
+            // SAFETY: the copy is this thread's, and so is its place.
+            copy(address, unsafe {
+                std::slice::from_raw_parts_mut(self.place(address).0, desk.bytes.load(Relaxed) as usize)
+            })?;
+            desk.overdue.store(0, Relaxed);
+            // Pairs with the load in `copy`.
+            desk.done.store(number, Release);
+        }
+        Ok(())
+    }
+
+    /// Whether no kernel has made that copy, or ever will.
+    fn withdraw(&self, number: u32) -> Result<bool> {
+        let (desk, has_reached) =
+            (self.desk(), |count: &AtomicU32| count.load(Relaxed).wrapping_sub(number) as i32 >= 0);
+        if has_reached(&desk.done) {
+            return Ok(false);
+        }
+        desk.withdrawn.store(number, Relaxed);
+        // Pairs with the fences in `take_copy`: one side sees the other.
+        fence(SeqCst);
+        while has_reached(&desk.taken) && desk.declined.load(Relaxed) != number {
+            if has_reached(&desk.done) {
+                return Ok(false);
+            }
+            self.gpu.is_idle(self.stream.raw())?;
+            std::thread::yield_now();
+        }
+        Ok(true)
     }
 }

@@ -14,6 +14,10 @@ __global__ void test_for(int* word) {
   while (!rocshmem_int_test(word, ROCSHMEM_CMP_EQ, 1)) {
   }
 }
+__global__ void poll_for(volatile int* word) {
+  while (threadIdx.x == 0 && !*word) farside::pause();
+  __syncthreads();
+}
 __global__ void end_job(int status) { rocshmem_global_exit(status); }
 
 __global__ void sum_first(long* words) {
@@ -109,6 +113,13 @@ int main(int, char** arguments) {
     rocshmem_int_wait_until(word, ROCSHMEM_CMP_EQ, 77);
     rocshmem_finalize();
     return 0;
+  }
+  if (scene == "full") {
+    // PE 1 fills its GPU with so many blocks, which call nothing of the library.
+    if (me == 1) hipLaunchKernelGGL(poll_for, std::atoi(arguments[2]), 1024, 0, 0, word);
+    for (int i = 0; me == 0 && i < 100; i++) usleep(i ? 0 : 50'000), REQUIRE(rocshmem_int_atomic_fetch_add(word, i == 99, 1) == 0);
+    HIP(hipDeviceSynchronize());
+    return std::printf("done\n"), rocshmem_finalize(), 0;
   }
   if (scene == "hold-up") return hold_up(me), rocshmem_finalize(), 0;
   if (scene == "sum-first") {

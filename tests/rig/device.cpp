@@ -179,7 +179,12 @@ API farside_rig_launch(void (*kernel)(const void*), unsigned blocks, unsigned th
   std::vector<Line> copy(MAX_ARGS / sizeof(Line));
   memset(copy.data(), 0xA5, MAX_ARGS);
   if (bytes) memcpy(copy.data(), args, bytes);
-  return submit(stream, [=] { run_grid(kernel, copy.data(), blocks, threads); });
+  static std::atomic<int> running;
+  const bool yields = setting("RIG_FULL", 0) && is_urgent(stream);
+  return submit(stream, [=] {
+    while (yields && running) usleep(100);
+    running++, run_grid(kernel, copy.data(), blocks, threads), running--;
+  });
 }
 
 API cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** parameters, void** extra) {

@@ -73,6 +73,7 @@ void add_variable(uintptr_t address, size_t bytes, int device);
 void run_grid(void (*kernel)(const void*), const void* args, unsigned blocks, unsigned threads);
 
 // stream.cpp
+bool is_urgent(void* stream);
 int submit(void* stream, Work work);
 int submit_and_wait(void* stream, Work work);  // in a capture it does not wait
 int unsafe_in_capture();                       // fails where a capture forbids what cannot be captured

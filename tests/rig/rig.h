@@ -7,6 +7,7 @@
  *   RIG_PCIE              1: peer access is over PCIe, not NVLink
  *   RIG_WAVE              32 or 64 lanes a wave (32)
  *   RIG_MULTIPROCESSORS   of each device (8)
+ *   RIG_FULL              1: running kernels leave no room for one of higher priority
  *   RIG_MEMORY_MIB        of each device, in each process (16384)
  *   RIG_FLAGS             more flags for the compiler of kernels, such as a sanitizer's
  *   RIG_INIT_ERROR        what cuInit returns (0)

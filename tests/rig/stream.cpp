@@ -57,7 +57,7 @@ struct Capture {
 
 struct Stream {
   int device;
-  bool blocking, destroyed = false;
+  bool blocking, destroyed = false, urgent = false;
   std::deque<Task> queue{};
   std::condition_variable changed{};
   Mark last{};
@@ -206,6 +206,8 @@ int add_node(Node** node, Graph* graph, Node** after, size_t count, Node content
 
 std::mutex freeing;
 
+bool is_urgent(void* stream) { return uintptr_t(stream) > 2 && static_cast<Stream*>(stream)->urgent; }
+
 int submit(void* stream, Work work) { return enqueue(static_cast<Stream*>(stream), std::move(work), false); }
 int submit_and_wait(void* stream, Work work) { return enqueue(static_cast<Stream*>(stream), std::move(work), true); }
 
@@ -232,10 +234,10 @@ int wait_for_device() {
 
 API cuCtxSynchronize() { return wait_for_device(); }
 
-API cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) {
+API cuStreamCreateWithPriority(Stream** stream, unsigned flags, int priority) {
   TRY(need_context());
   Lock lock(mutex);
-  return *stream = make_stream(!(flags & 1)), SUCCESS;
+  return *stream = make_stream(!(flags & 1)), (*stream)->urgent = priority < 0, SUCCESS;
 }
 
 API cuStreamCreate(Stream** stream, unsigned flags) { return cuStreamCreateWithPriority(stream, flags, 0); }

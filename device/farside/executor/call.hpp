@@ -83,7 +83,7 @@ struct Call {
   // `factors` has each source's factor for PreMulSum.
   FARSIDE_DEVICE Rule rule(u32 flags, const u64* factors) const {
     const u32 divisor = flags & DIVIDE ? (TIERED ? reach().ranks : launch.size ? launch.size : 1) : 0;
-    return {task.op, bool(flags & SCALE), divisor, task.factor, task.op == Op::PreMulSum ? factors : nullptr};
+    return {task.op, bool(flags & SCALE), launch.is_signed, divisor, task.factor, task.op == Op::PreMulSum ? factors : nullptr};
   }
 
   // Sets a word of a peer's mailbox. A fence by the caller orders it after mapped data.

@@ -96,7 +96,7 @@ struct Packets {
       if (!receive(words, packet_at(0, at), [&](u32 i) { return burst.sources >> i & 1; })) return false;
       Accumulator<T, u64> sum = {};
       if (burst.source && rule.op == Op::Sum) {
-        FARSIDE_EACH(i) if (i < size) fold_in(sum, i == me ? word : words[i], i == 0, i, Rule{Op::Sum, false, 0, 0, nullptr});
+        FARSIDE_EACH(i) if (i < size) fold_in(sum, i == me ? word : words[i], i == 0, i, Rule{Op::Sum, false, false, 0, 0, nullptr});
         word = sum.bits();
       } else if (burst.source) {
         FARSIDE_EACH(i) if (i < size) fold_in(sum, i == me ? word : words[i], i == 0, i, rule);

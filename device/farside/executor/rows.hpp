@@ -157,8 +157,8 @@ FARSIDE_DEVICE void fold_rows(const Ends& ends, const Rule& rule, u32 start, u32
           for (u32 i = 0; i < DEPTH; i++) fold_in(sums[i], held[b].row[i], base + b == 0, base + b, known);
         };
         // A sum, scaled or not, has code of its own, free of the other operations' selections.
-        if (rule.op == Op::Sum || rule.scales) fold_as({Op::Sum, rule.scales, 0, rule.factor, rule.factors});
-        else fold_as({rule.op, false, 0, 0, nullptr});
+        if (rule.op == Op::Sum || rule.scales) fold_as({Op::Sum, rule.scales, false, 0, rule.factor, rule.factors});
+        else fold_as({rule.op, false, rule.is_signed, 0, 0, nullptr});
       }
     }
     FARSIDE_UNROLL

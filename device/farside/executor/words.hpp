@@ -54,7 +54,7 @@ FARSIDE_DEVICE void store_word(Place place, u64 word) {
 // How a fold reduces.
 struct Rule {
   Op op;
-  bool scales;
+  bool scales, is_signed;
   // 0 for none.
   u32 divisor;
   // The factor of every source, unless there is a table of them.
@@ -69,23 +69,23 @@ FARSIDE_DEVICE void fold_in(Accumulator<T, Bits>& sum, Bits bits, bool first, u3
   auto next = Accumulator<T, Bits>::of(bits);
   if (rule.scales) next.scale(rule.factor_of(source));
   if (first) sum = next;
-  else sum.fold(rule.op, next);
+  else sum.fold(rule.op, next, rule.is_signed);
 }
 
 template <class T>
-FARSIDE_COLD u64 divide_word(u64 word, u32 divisor) {
-  return Accumulator<T, u64>::of(word).divided(divisor).bits();
+FARSIDE_COLD u64 divide_word(u64 word, u32 divisor, bool is_signed) {
+  return Accumulator<T, u64>::of(word).divided(divisor, is_signed).bits();
 }
 
 template <class T, class Bits>
 FARSIDE_DEVICE Bits result_of(const Accumulator<T, Bits>& sum, const Rule& rule) {
   if (!Element<T>::INTEGER || !rule.divisor) return sum.bits();
-  if constexpr (sizeof(T) == 1) return sum.divided(rule.divisor).bits();
+  if constexpr (sizeof(T) == 1) return sum.divided(rule.divisor, rule.is_signed).bits();
   struct Words {
     u64 word[sizeof(Bits) / 8];
   } words = bit_cast<Words>(sum.bits());
   FARSIDE_UNROLL
-  for (u64& word : words.word) word = divide_word<T>(word, rule.divisor);
+  for (u64& word : words.word) word = divide_word<T>(word, rule.divisor, rule.is_signed);
   return bit_cast<Bits>(words);
 }
 }  // namespace farside

@@ -164,7 +164,8 @@ struct alignas(8) Launch {
   u16 me;
   u8 others;
   u8 copies;
-  u16 depth;
+  u8 depth;
+  bool is_signed;
   u32 area;
   u32 slots_at;
   u8 *inboxes[NEAR];
