@@ -28,7 +28,7 @@ use crate::{Error, Result};
 /// The most bytes in one copy, and where they lie after the desk.
 const PIECE: usize = 256 << 10;
 const DATA: usize = 256;
-const THREADS: u32 = 256;
+const THREADS: u32 = 64;
 /// How long a copy may take before the thread is rung again, and how long that outlasts the last ring.
 const PATIENCE: Duration = Duration::from_micros(500);
 const LIFE: Duration = Duration::from_millis(50);
@@ -59,7 +59,7 @@ impl Courier {
     pub fn unit() -> Unit<'static> {
         let source = "#include \"farside/courier.hpp\"\n\
                       extern \"C\" { __device__ farside::u64 farside_trial; }\n\
-                      FARSIDE_KERNEL(256) farside_courier(farside::CourierDesk* desk) { farside::courier(desk); }\n";
+                      FARSIDE_KERNEL(64) farside_courier(farside::CourierDesk* desk) { farside::courier(desk); }\n";
         Unit { source: source.into(), entry: "farside_courier" }
     }
 

@@ -117,7 +117,8 @@ int main(int, char** arguments) {
   if (scene == "full") {
     // PE 1 fills its GPU with so many blocks, which call nothing of the library.
     if (me == 1) hipLaunchKernelGGL(poll_for, std::atoi(arguments[2]), 1024, 0, 0, word);
-    for (int i = 0; me == 0 && i < 100; i++) usleep(i ? 0 : 50'000), REQUIRE(rocshmem_int_atomic_fetch_add(word, i == 99, 1) == 0);
+    if (me == 0) usleep(50'000);
+    for (int i = 0; me == 0 && i < 100; i++) REQUIRE(rocshmem_int_atomic_fetch_add(word, i == 99, 1) == 0);
     HIP(hipDeviceSynchronize());
     return std::printf("done\n"), rocshmem_finalize(), 0;
   }
