@@ -21,7 +21,7 @@ const SPARE: usize = 7 << 18;
 /// In a tiered team, that state for each rank: its mailbox, two tallies and its pieces.
 const STATE_FOR_EACH: usize = 208;
 /// The rounds that CPUs keep under way over a network. One thread runs them all, so more only take more cache.
-const HOST_ROUNDS: usize = 4;
+const HOST_ROUNDS: usize = 2;
 /// Over a network, a block of this size no longer gains by sharing a put with its signature, as it is copied for that.
 const FAR_BRIEF: usize = 16 << 10;
 
