@@ -52,8 +52,7 @@ struct Table {
 
 impl Engine {
     pub fn new(nic: Nic, ends: Ends) -> Result<Self> {
-        let (domain, owner) =
-            (Domain::new(nic)?, Owner::new(ends.mesh.card().rank, ends.segments.clone(), ends.health.clone()));
+        let (domain, owner) = (Domain::new(nic)?, Owner::new(ends.mesh.card().rank, ends.segments.clone()));
         let (wires, queues, room, batch, relieved, closing) = Default::default();
         let table = Mutex::new(Table { wires, queues, room, batch, swept: Instant::now() });
         let (registry, slots) = (Registry::new(domain.clone(), ends.segments.clone())?, Slots::new(&domain)?);

@@ -107,7 +107,7 @@ impl Guest {
             (request, body) => {
                 // SAFETY: the peer leaves the depot alone until it has heard that its request is done.
                 let depot = self.depot.as_ref().map_or(&mut [][..], |depot| unsafe { depot.bytes(0, DEPOT) });
-                engine.owner.apply(request, body, depot)?
+                engine.owner.apply(wire.peer, request, body, depot)?
             }
         };
         let Some(answer) = answer.as_ref().map(encode) else { return Ok(()) };

@@ -113,7 +113,7 @@ impl Outbound {
             (Rmw::Load, _) if direct && is_word(key, atomic) => self.sender.read(key, &mut old[..bytes], None)?,
             _ if direct && is_the_nics(key, atomic) => return self.sender.atomic(key, atomic, fetch),
             (_, false) => self.sender.tell(request, &[])?,
-            (_, true) => self.fetch(request, &mut old)?,
+            (_, true) => self.fetch(request, &mut old[..bytes])?,
         }
         Ok(u64::from_le_bytes(old))
     }

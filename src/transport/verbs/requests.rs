@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::health::Health;
-use crate::transport::{Atomic, Context, Location, Segments, Signal, Transport};
+use crate::transport::protocol::{Body, Head, Responder};
+use crate::transport::{Atomic, Location, Segments};
 use crate::{Error, Rank, Result};
 
 /// The most bytes in a message.
@@ -54,53 +54,45 @@ pub enum Reach {
     Depot,
 }
 
-/// Applies requests to what a rank has exposed.
-pub struct Owner {
-    rank: Rank,
-    segments: Arc<Segments>,
-    context: Context,
-}
+/// Applies requests to what a rank has exposed, as those of other networks are.
+pub struct Owner(Responder);
 
 impl Owner {
-    pub fn new(rank: Rank, segments: Arc<Segments>, health: Arc<Health>) -> Self {
-        let context = Context::new(Arc::new(Transport { rank, health, segments: segments.clone(), network: None }));
-        Self { rank, segments, context }
+    pub fn new(rank: Rank, segments: Arc<Segments>) -> Self {
+        Self(Responder::new(rank, segments))
     }
 
     /// Gives the answer, if one is due. A request that is out of range is an error, and touches no memory.
-    pub fn apply(&self, request: Request, body: &[u8], depot: &mut [u8]) -> Result<Option<Answer>> {
-        let (context, me, room) = (&self.context, self.rank, depot.len());
+    pub fn apply(&self, from: Rank, request: Request, body: &[u8], depot: &mut [u8]) -> Result<Option<Answer>> {
+        let (room, ticket, mut answer) = (depot.len(), 0, None);
         let too_long = |bytes| Error::Usage(format!("it moves {bytes} bytes through a buffer of {room}"));
-        let (outcome, named, answered) = match request {
+        let (head, body, depot) = match request {
             Request::Put { at, in_depot, signal } => {
                 let data = in_depot.map_or(Ok(body), |bytes| depot.get(..bytes).ok_or_else(|| too_long(bytes)))?;
-                let outcome = match signal {
-                    None => context.put(at.segment, me, at.offset, data),
-                    Some((Location { segment, offset }, atomic)) => {
-                        context.put_signal(at.segment, me, at.offset, data, Signal { segment, offset, atomic })
-                    }
-                };
-                (outcome.and(Ok(Vec::new())), [at, signal.map_or(at, |(word, _)| word)], false)
+                (Head::Put { at, signal }, data, None)
             }
             Request::Get { at, bytes } => {
-                let mut small = vec![0; if bytes <= SMALL { bytes } else { 0 }];
-                let data =
-                    if bytes <= SMALL { &mut small } else { depot.get_mut(..bytes).ok_or_else(|| too_long(bytes))? };
-                (context.get(at.segment, me, at.offset, data).and(Ok(small)), [at; 2], true)
+                let place = (bytes > SMALL).then(|| depot.get_mut(..bytes).ok_or_else(|| too_long(bytes)));
+                (Head::Get { at, bytes, ticket }, body, place.transpose()?)
             }
-            Request::Atomic { at, atomic, fetch: true } => {
-                (context.atomic(at.segment, me, at.offset, atomic).map(|old| old.to_ne_bytes().into()), [at; 2], true)
+            Request::Atomic { at, atomic, fetch } => {
+                (Head::Atomic { at, atomic, ticket: fetch.then_some(ticket) }, body, None)
             }
-            Request::Atomic { at, atomic, fetch: false } => {
-                (context.post_atomic(at.segment, me, at.offset, atomic).and(Ok(Vec::new())), [at; 2], false)
-            }
-            Request::Flush => return Ok(Some(Some(Vec::new()))),
+            Request::Flush => (Head::Flush { ticket }, body, None),
             Request::Key { .. } | Request::Release { .. } => return Ok(None),
         };
-        // A peer that finishes its last call may still signal to a segment that has been freed.
-        let freed = |at: &Location| self.segments.was_reserved(at.segment) && self.segments.find(at.segment).is_err();
-        let answer = outcome.map(Some).or_else(|error| if named.iter().any(freed) { Ok(None) } else { Err(error) })?;
-        Ok(answered.then_some(answer))
+        self.0.apply(from, head, body, |head, (Body::Passing(data) | Body::Exposed(data, _))| {
+            answer = Some(match (head, depot) {
+                (Head::Refusal { .. }, _) => None,
+                (_, None) => Some(data.to_vec()),
+                (_, Some(depot)) => {
+                    depot.copy_from_slice(data);
+                    Some(Vec::new())
+                }
+            });
+            Ok(())
+        })?;
+        Ok(answer)
     }
 }
 
@@ -109,7 +101,7 @@ mod tests {
     use super::*;
     use crate::bootstrap::{decode, encode};
     use crate::memory::{Place, Region};
-    use crate::transport::{Exposed, Width};
+    use crate::transport::{Exposed, Rmw, Width};
 
     #[test]
     fn the_longest_head_leaves_room_for_small_data() {
@@ -119,12 +111,33 @@ mod tests {
     }
 
     #[test]
+    fn answers_hold_small_data_leave_the_rest_in_the_depot_and_tell_of_a_freed_segment() {
+        let (region, segments) = (Region::new(&Place::Host, 1024).unwrap(), Arc::new(Segments::default()));
+        let exposed = Exposed::new(segments.propose_id() as u32, Rank(0), 1, region, Vec::new());
+        let segment = segments.insert(exposed, [Rank(0)].into());
+        let (owner, at) = (Owner::new(Rank(0), segments), Location { segment: 0, offset: 8 });
+        let apply = |request, depot: &mut [u8]| owner.apply(Rank(1), request, &[], depot).unwrap();
+        assert_eq!(apply(Request::Put { at, in_depot: Some(500), signal: None }, &mut [7; 600]), None);
+        let add = |fetch| Request::Atomic { at, atomic: Atomic::new(Rmw::Add, Width::W32, 1), fetch };
+        assert_eq!(apply(add(false), &mut []), None);
+        assert_eq!(apply(add(true), &mut []), Some(Some(0x0707_0708u32.to_le_bytes().into())));
+        assert_eq!(apply(Request::Get { at, bytes: 2 }, &mut []), Some(Some(vec![9, 7])));
+        let mut depot = [1; 600];
+        assert_eq!(apply(Request::Get { at, bytes: 501 }, &mut depot), Some(Some(Vec::new())));
+        assert_eq!((depot[0], &depot[499..502]), (9, &[7, 0, 1][..]));
+        assert_eq!(apply(Request::Flush, &mut []), Some(Some(Vec::new())));
+        drop(segment);
+        assert_eq!(apply(Request::Get { at, bytes: 501 }, &mut depot), Some(None));
+        assert_eq!(apply(add(false), &mut []), None);
+    }
+
+    #[test]
     fn damaged_requests_stay_within_the_segment() {
         let (whole, segments) = (Region::new(&Place::Host, 3 * 256).unwrap(), Arc::new(Segments::default()));
         let middle = Region::borrowed(&Place::Host, whole.address() + 256, 256).unwrap();
         let exposed = Exposed::new(segments.propose_id() as u32, Rank(0), 1, middle, Vec::new());
         let _segment = segments.insert(exposed, [Rank(0)].into());
-        let (owner, mut random) = (Owner::new(Rank(0), segments, Health::new()), fastrand::Rng::with_seed(5));
+        let (owner, mut random) = (Owner::new(Rank(0), segments), fastrand::Rng::with_seed(5));
         let (at, atomic) = (Location { segment: 0, offset: 48 }, Atomic::compare_swap(Width::W64, 0, 1));
         let requests = [
             Request::Put { at, in_depot: None, signal: Some((at, atomic)) },
@@ -135,7 +148,7 @@ mod tests {
         let refused = requests.iter().cycle().take(20_000).filter(|request| {
             let mut message = [encode(request), vec![1; 200]].concat();
             (0..random.u8(..4)).for_each(|_| message[random.usize(..12)] = random.u8(..) >> random.u8(..8));
-            decode(&message).and_then(|(request, body)| owner.apply(request, body, &mut [1; 300])).is_err()
+            decode(&message).and_then(|(request, body)| owner.apply(Rank(1), request, body, &mut [1; 300])).is_err()
         });
         assert!((1000..19_000).contains(&refused.count()));
         // SAFETY: the region is host memory that no other thread uses.
