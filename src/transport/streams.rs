@@ -3,7 +3,8 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -27,11 +28,18 @@ pub struct Streams {
     count: usize,
     porters: OnceLock<Result<Vec<Porter>>>,
     /// For each peer, a link of each porter; none if either rank has no cores to spare.
-    links: Mutex<HashMap<Rank, Arc<[Arc<Link>]>>>,
+    links: Mutex<HashMap<Rank, Arc<[Lane]>>>,
     turn: AtomicUsize,
 }
 
-/// One porter's link to a peer.
+/// One porter's link to a peer, how many puts it was given, and how many of them are known to have arrived.
+struct Lane {
+    link: Arc<Link>,
+    given: AtomicU64,
+    arrived: AtomicU64,
+}
+
+/// That link, to ask questions on.
 struct Stream<'a>(&'a Streams, &'a Porter, &'a Arc<Link>);
 
 impl Streams {
@@ -58,13 +66,15 @@ impl Streams {
         Ok(encode(&self.porters()?.iter().map(|porter| porter.address).collect::<Vec<_>>()))
     }
 
-    fn links_to(&self, rank: Rank) -> Result<Arc<[Arc<Link>]>> {
+    fn links_to(&self, rank: Rank) -> Result<Arc<[Lane]>> {
         let mut links = self.links.lock();
         if !links.contains_key(&rank) && links.len() < MAX_PEERS {
             let answer = self.mesh.call(rank, Route::Tcp as u8, &[])?;
             let theirs: Vec<SocketAddr> = answer.map_or(Ok(Vec::new()), |bytes| decode(&bytes).map(|(all, _)| all))?;
             let pairs = self.porters()?.iter().zip(theirs.iter().cycle());
-            links.insert(rank, pairs.map(|(porter, &address)| porter.dial(rank, address)).collect::<Result<_>>()?);
+            let lane = |link| Lane { link, given: 0.into(), arrived: 0.into() };
+            let lanes = pairs.map(|(porter, &address)| porter.dial(rank, address).map(lane));
+            links.insert(rank, lanes.collect::<Result<_>>()?);
         }
         Ok(links.get(&rank).cloned().unwrap_or_default())
     }
@@ -79,22 +89,35 @@ impl Streams {
         let Some(mapping) = suits.then(|| Mapping::holding(address, bytes)).flatten() else { return Ok(false) };
         // The caller takes its share, after the porters'.
         let (links, index) = (self.links_to(to)?, self.turn.fetch_add(1, Relaxed) % (self.count + 1));
-        let Some(link) = links.get(index).cloned() else { return Ok(false) };
+        let Some(Lane { link, given, .. }) = links.get(index) else { return Ok(false) };
+        let link = link.clone();
         // SAFETY: the mapping keeps the bytes in place.
         self.porters()?[index].give(move || unsafe {
             let data = std::slice::from_raw_parts(address as *const u8, bytes);
             link.lend_data(&Head::Put { at, signal }, data, Some(mapping), Haste::Now).map(drop)
         });
+        // Pairs with the load in `flush`, whose question then follows the put.
+        given.fetch_add(1, Release);
         Ok(true)
     }
 
-    /// Waits until all puts to these ranks have arrived.
+    /// Waits until all puts to these ranks have arrived. A link that has had none since costs no round trip.
     pub fn flush(&self, ranks: &[Rank]) -> Result<()> {
         let Some(Ok(porters)) = self.porters.get() else { return Ok(()) };
-        ranks.iter().try_for_each(|rank| {
-            let links = self.links.lock().get(rank).cloned().unwrap_or_default();
-            porters.iter().zip(&*links).try_for_each(|(porter, link)| Stream(self, porter, link).flush(&[*rank]))
-        })
+        let flush = |rank: &Rank| {
+            let lanes = self.links.lock().get(rank).cloned().unwrap_or_default();
+            porters.iter().zip(&*lanes).try_for_each(|(porter, Lane { link, given, arrived })| {
+                let given = given.load(Acquire);
+                // Pairs with the store below, which another thread may have made.
+                if arrived.load(Acquire) < given {
+                    Stream(self, porter, link).flush(&[*rank])?;
+                    arrived.fetch_max(given, Release);
+                }
+                Ok(())
+            })
+        };
+        // Every rank is seen to, even after an error, so that nothing stays under way.
+        ranks.iter().map(flush).fold(Ok(()), Result::and)
     }
 }
 
