@@ -1,6 +1,7 @@
 //! `farside info`: what this node offers, why anything is missing, and what is set.
 
 use farside::bootstrap::Job;
+use farside::bootstrap::preferred_address;
 use farside::collective::msccl::Program;
 use farside::collective::tuning::table::Table;
 use farside::gpu::{self, Runtime};
@@ -85,8 +86,20 @@ fn networks(facts: &mut Facts) {
     for (route, found) in offers.iter().flat_map(Offers::list) {
         facts.add(route.name(), Ok(found.unwrap_or_else(|why| format!("none: {why}"))));
     }
+    facts.add("TCP address", listening_address());
     let first = offers.and_then(|offers| offers.first());
     facts.add("other nodes", first.map(|route| format!("by {}, the first of these that is there", route.name())));
+}
+
+/// Start-up needs it whatever the network.
+fn listening_address() -> Result<String> {
+    match (settings::SOCKET_IFNAME.entry.given(), preferred_address()) {
+        (Some((variable, _)), address) => Ok(format!("{}, which {variable} chooses", address?)),
+        (None, Ok(address)) => {
+            Ok(format!("{address} for a unique id; a rank takes the one that leads to its rendezvous"))
+        }
+        (None, Err(why)) => Ok(format!("none: {why}")),
+    }
 }
 
 /// The files that steer collectives. A broken one fails every communicator.

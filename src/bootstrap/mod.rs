@@ -17,7 +17,7 @@ mod table;
 pub use frame::{Keeper, LARGE, MAX_HEAD};
 pub use handshake::random;
 pub use id::UniqueId;
-pub use interface::place_in;
+pub use interface::{place_in, preferred as preferred_address};
 pub use job::Job;
 pub use link::{Haste, Landing, Link};
 pub use mesh::{Joining, Letter, Mesh, Porter, Service};

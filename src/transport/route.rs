@@ -136,7 +136,10 @@ impl Offers {
         first.ok_or_else(|| {
             let (setting, route) = self.only.as_ref().expect("only a setting rules out TCP");
             let why = self.found[*route as usize].as_ref().err().map_or("", String::as_str);
-            Error::Usage(format!("{setting} asks for {}, but {why}: mend that, or unset the variable", route.name()))
+            let is_a_name = *route == Route::Plugin && setting.starts_with("NCCL_NET");
+            let others = if is_a_name { " set it to Socket or IB," } else { "" };
+            let name = route.name();
+            Error::Usage(format!("{setting} asks for {name}, but {why}: mend that,{others} or unset the variable"))
         })
     }
 

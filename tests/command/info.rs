@@ -16,6 +16,14 @@ fn info_keeps_the_token_to_itself() {
 }
 
 #[test]
+fn info_gives_the_address_for_tcp_and_fails_on_an_interface_or_network_that_is_not_there() {
+    let text = tree::succeed(farside("info").env("FARSIDE_SOCKET_IFNAME", "lo"));
+    assert!(text.contains("127.0.0.1, which FARSIDE_SOCKET_IFNAME chooses"), "{text}");
+    assert_fails(farside("info").env("FARSIDE_SOCKET_IFNAME", "eht0"), 1, &["IFNAME=eht0", "lo (127.0.0.1)"]);
+    assert_fails(farside("info").env("NCCL_NET", "Sockets"), 1, &["NCCL_NET=Sockets", "set it to Socket or IB"]);
+}
+
+#[test]
 fn info_fails_on_a_setting_that_does_not_parse() {
     assert_fails(farside("info").env("FARSIDE_HEAP_SIZE", "lots"), 1, &["FARSIDE_HEAP_SIZE", "a size such as"]);
 }
