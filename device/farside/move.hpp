@@ -64,6 +64,9 @@ FARSIDE_DEVICE void copy(void* dest, const void* source, usize bytes, u32 thread
       copy_one_each<u32>(to, from, bytes, thread, threads)) {
     return;
   }
+  // A few words for each thread are in flight at once, with no bytes left over.
+  const u32 odd = u32(usize(to) | usize(from) | bytes) % 16;
+  if (odd && odd % 4 == 0 && bytes <= threads * 32) return copy_units<u32, 8>(to, from, bytes / 4, thread, threads);
   const usize skew = usize(to) ^ usize(from);
   // Shifted words take up to 3 bytes from either side, which must lie in the range too.
   const usize unit = skew % 16 == 0 && bytes >= 16 ? 16 : 4, margin = skew % 4 ? 3 : 0;

@@ -6,7 +6,7 @@
 //   meeting  block_sync, wave_sync (each also orders memory among those threads), pause
 //   ordered  load_relaxed, load_acquire, store_relaxed, store_release, fence_release, fence_acquire
 //            and atomic_add, _and, _or, _xor, _exchange, _compare (relaxed), on integers in global
-//            memory and at system scope, which reaches other GPUs, CPUs and NICs
+//            memory and at system scope, which reaches other GPUs, CPUs and NICs; post_add does not wait
 //   pairs    load_pair, store_pair: 16 bytes, of which each half is a relaxed atomic
 //   guarded  load_pair_if, store_pair_if, and the plain load_if (else 0) and store_if of unsigned integers
 //   streams  load_once, store_once: plain accesses to data that is not worth caching; store_kept, to data that is

@@ -62,6 +62,7 @@ FARSIDE_DEVICE Reply atomic(const Remote& at, Rmw op, Word value, Word expected,
   }
   Word* word = reinterpret_cast<Word*>(at.mapped);
   if (op == Rmw::Swap && !fetch) return {0, store(at, value)};
+  if (op == Rmw::Add && !fetch) return post_add(word, value), Reply{0, true};
   switch (op) {
     case Rmw::Swap: return {atomic_exchange(word, value), true};
     case Rmw::CompareSwap: return {atomic_compare(word, expected, value), true};

@@ -232,7 +232,9 @@ struct Rig {
   // Nothing else holds the PEs in step here, so a peer's early write would be seen.
   FARSIDE_DEVICE void exchanges() const {
     for (u32 round = 0; round < rounds; round++) {
-      const int count = int(size(round, round % 3 == 2 ? 6000 : least(BUFFER / pes - 64, 60000))), root = round % pes;
+      // The seventh is a broadcast of two hops.
+      const usize most = least(BUFFER / pes - 64, round == 7 ? 150'001 : round % 3 == 2 ? 6000 : 60000);
+      const int count = int(round == 7 ? most : size(round, most)), root = round % pes;
       const u32 kind = round / 3 % 3;
       u8 *source = a + round % 2 * (round % 9), *dest = b + round % 2 * (round % 5);
       const usize bytes = kind == 2 ? count : usize(count) * pes;

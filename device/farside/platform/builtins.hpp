@@ -37,6 +37,11 @@ FARSIDE_ATOMIC(exchange, __atomic_exchange_n)
 #undef FARSIDE_ATOMIC
 
 template <class T>
+FARSIDE_DEVICE void post_add(T* at, T value) {
+  atomic_add(at, value);
+}
+
+template <class T>
 FARSIDE_DEVICE T atomic_compare(T* at, typename Just<T>::Type expected, typename Just<T>::Type value) {
   __atomic_compare_exchange_n(FARSIDE_GLOBAL(T, at), &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
   return expected;

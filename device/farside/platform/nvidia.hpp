@@ -99,6 +99,12 @@ FARSIDE_ATOMIC(exchange, "exch.b")
 #undef FARSIDE_ATOMIC
 
 template <class T>
+FARSIDE_DEVICE void post_add(T* at, T value) {
+  if (sizeof(T) == 4) asm volatile("red.relaxed.sys.global.add.u32 [%0], %1;" ::"l"(at), "r"(u32(value)) : "memory");
+  else asm volatile("red.relaxed.sys.global.add.u64 [%0], %1;" ::"l"(at), "l"(u64(value)) : "memory");
+}
+
+template <class T>
 FARSIDE_DEVICE T atomic_compare(T* at, typename Just<T>::Type expected, typename Just<T>::Type value) {
   if (sizeof(T) == 4) return T(atomicCAS_system(reinterpret_cast<u32*>(at), u32(expected), u32(value)));
   return T(atomicCAS_system(reinterpret_cast<u64*>(at), u64(expected), u64(value)));

@@ -109,7 +109,8 @@ FARSIDE_DEVICE bool reduce_in_slices(const State* state, TeamState* team, u8* de
       Group::sync();
       const auto from = [&](u32 member) { return gather ? bulk : source + done + member * slice; };
       const auto part = [&](u32 member) { return length(gather ? me : member); };
-      ok = put_to_all<Group>(state, team, (gather ? dest + done : bulk) + me * slice, from, part) && ok;
+      const auto to = [&](u32) { return (gather ? dest + done : bulk) + me * slice; };
+      ok = put_to_all<Group>(state, team, to, from, part) && ok;
     }
   }
   return ok;

@@ -61,15 +61,15 @@ FARSIDE_DEVICE bool exchange_in_a_round(const Round<Group>& round, const Exchang
 // Out of line, since a kernel may have many collectives, and a large one does not notice a call.
 FARSIDE_COLD bool put_bulk(Lanes lanes, Remote to, const void* from, usize bytes) { return put(lanes, to, from, bytes); }
 
-// Puts `bytes(member)` from `source(member)` at the symmetric `dest` of each member, and then waits
+// Puts `bytes(member)` from `source(member)` at the symmetric `dest(member)` of each member, and then waits
 // until every member's puts are complete. The members start at different targets.
-template <class Group, class Source, class Bytes>
-FARSIDE_DEVICE bool put_to_all(const State* state, TeamState* team, void* dest, Source source, Bytes bytes) {
+template <class Group, class Dest, class Source, class Bytes>
+FARSIDE_DEVICE bool put_to_all(const State* state, TeamState* team, Dest dest, Source source, Bytes bytes) {
   const TeamShape shape = team->shape;
   bool ok = true;
   share_out(Group::lanes(), shape.size, [&](u32 job, Lanes crew) {
     const u32 member = member_after(shape, job + 1);
-    ok = ok && put_bulk(crew, remote(state, dest, rank_of(shape, member)), source(member), bytes(member));
+    ok = ok && put_bulk(crew, remote(state, dest(member), rank_of(shape, member)), source(member), bytes(member));
   });
   return barrier<Group>(state, team) && ok;
 }
@@ -81,11 +81,23 @@ FARSIDE_DEVICE bool exchange(const State* state, TeamState* team, const Exchange
   if (Round<Group>::fits(seen, job.bytes)) {
     return exchange_in_a_round(Round<Group>::begin(state, team, seen, u32(job.bytes)), job);
   }
-  const bool ready = sync<Group>(state, team);
-  const usize bytes = ready && job.sends(seen.shape.rank) ? job.bytes : 0;
-  const auto source = [&](u32 member) { return job.source + member * job.source_step; };
-  u8* dest = job.dest + seen.shape.rank * job.dest_step;
-  return put_to_all<Group>(state, team, dest, source, [=](u32) { return bytes; }) && ready;
+  bool ok = sync<Group>(state, team);
+  // A large broadcast takes two hops, in which no member moves more than its size: the root deals it out in slices.
+  const u32 me = seen.shape.rank, members = seen.shape.size;
+  const bool deals = job.root >= 0 && job.bytes * (members - 1) > 128 << 10;
+  const usize slice = deals ? (job.bytes / members + 128) & ~usize(127) : 0;
+  FARSIDE_NO_UNROLL
+  for (u32 relays = 0; relays <= deals; relays++) {
+    const auto start = [&](u32 member) { return least((relays ? me : member) * slice, job.bytes); };
+    const auto dest = [&](u32 member) { return job.dest + me * job.dest_step + start(member); };
+    const auto source = [&](u32 member) { return (relays ? job.dest : job.source + member * job.source_step) + start(member); };
+    const auto bytes = [&](u32 member) {
+      const bool sends = ok && (relays ? member != me : job.sends(me));
+      return !sends ? 0 : deals ? least(job.bytes - start(member), slice) : job.bytes;
+    };
+    ok = put_to_all<Group>(state, team, dest, source, bytes) && ok;
+  }
+  return ok;
 }
 
 // Block `j` of member `i`'s source becomes block `i` of member `j`'s dest. Not in place.
