@@ -4,7 +4,8 @@
 mod ranks;
 
 use farside::Error;
-use farside::api::together::{self, Span};
+use farside::api::scan::{self, Span};
+use farside::api::together;
 use farside::collective::Communicator;
 use farside::world::Heap;
 
@@ -19,7 +20,7 @@ fn folds_go_from_the_left_in_rank_order() {
                 let mut data: Vec<_> = (0..count).map(|i| element(me, i)).collect();
                 let place = data.as_mut_ptr();
                 // SAFETY: the vector has `count` elements.
-                unsafe { together::fold(&with, ((), str::to_owned), span, place, place, count, combine) }.unwrap();
+                unsafe { scan::fold(&with, ((), str::to_owned), span, (place, place), None, count, combine) }.unwrap();
                 let expected = |i| (0..ranks).map(|rank| element(rank, i)).reduce(combine).unwrap_or(9);
                 assert!(data.into_iter().eq((0..count).map(expected)), "{span:?} of {count}");
             }

@@ -6,6 +6,7 @@ pub mod on_stream;
 
 pub mod regroup;
 
+pub mod scan;
 pub mod signals;
 
 pub mod strided;

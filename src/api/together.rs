@@ -1,4 +1,4 @@
-//! Collectives built on a communicator's own: checked barriers, allocation, scans and reductions by any function.
+//! Collectives built on a communicator's own: checked barriers, allocation and a broadcast in one copy.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::slice::{from_raw_parts, from_raw_parts_mut};
@@ -9,18 +9,8 @@ use crate::gpu::Stream;
 use crate::world::{Context, Heap, Team};
 use crate::{Error, Rank, Result};
 
-/// A fold in which a member gets no more than this from all together takes one hop.
-const GATHERED_BYTES: usize = 16 << 10;
-/// A longer one goes in pieces of this size, which stay in the cache.
-const PIECE_BYTES: usize = 256 << 10;
-
 /// A team of more members than this, on several nodes, avoids exchanges in which all hear from all.
 const MANY: usize = 16;
-/// There, a fold of no more than this from each member is gathered, since slices of it would be tiny.
-const SHORT_BYTES: usize = 4 << 10;
-
-/// A fold of no more than this travels with the check of its arguments, in the signature's cache line.
-const CHECKED_BYTES: usize = 24;
 
 /// From this size on, a broadcast gains more by one copy than it loses by two barriers.
 pub const PULLED_BYTES: usize = 8 << 10;
@@ -180,115 +170,4 @@ pub unsafe fn pull(
         }
         submit(&[(with, Call::new(Kind::Barrier, 0, 0, 0, DataType::U8), Stream::NULL)]).and(Ok(true))
     }
-}
-
-/// Whose elements go into a member's result.
-#[derive(Clone, Copy, Debug)]
-pub enum Span<T> {
-    /// Every member's.
-    All,
-    /// Those up to and with its own.
-    Inclusive,
-    /// Those before its own. The first member gets this value.
-    Exclusive(T),
-}
-
-impl<T: Copy> Span<T> {
-    /// Replaces each member's row of `width` elements with its result.
-    fn apply(self, rows: &mut [T], width: usize, combine: &impl Fn(T, T) -> T) {
-        for start in (width..rows.len()).step_by(width) {
-            let (before, row) = rows[start - width..start + width].split_at_mut(width);
-            row.iter_mut().zip(before).for_each(|(next, total)| *next = combine(*total, *next));
-        }
-        let last = rows.len() - width;
-        match self {
-            Self::All => (0..last).step_by(width).for_each(|start| rows.copy_within(last.., start)),
-            Self::Inclusive => {}
-            Self::Exclusive(zero) => {
-                rows.copy_within(..last, width);
-                rows[..width].fill(zero);
-            }
-        }
-    }
-}
-
-/// A scan or an all-reduce of `count` elements, which `combine` folds from the left in rank order. Members must
-/// agree on the count, the type and `what`, which `describe` puts in words around those.
-///
-/// # Safety
-/// The CPU can read `source` and write `dest`, which are aligned, and are equal or do not overlap. Any bits are a `T`.
-pub unsafe fn fold<T: Copy>(
-    with: &impl Exchange,
-    (what, describe): (impl Hash, impl Fn(&str) -> String),
-    span: Span<T>,
-    source: *const T,
-    dest: *mut T,
-    count: usize,
-    combine: impl Fn(T, T) -> T,
-) -> Result<()> {
-    let (size, me, bytes) = (with.team().size(), with.team().rank().index(), count * size_of::<T>());
-    // The exchanges move bytes, so their signatures would not show another type or operation.
-    let element = std::any::type_name::<T>();
-    let (mut own, is_tiny) = ([digest((what, count, element)), 0, 0, 0], bytes <= CHECKED_BYTES);
-    let mut all = vec![own; if is_wide(with.team()) && !is_tiny { 0 } else { size }];
-    // SAFETY: the caller's promise, and `all` has a block for each member if it is used.
-    unsafe {
-        if is_tiny && bytes > 0 {
-            own[1..].as_mut_ptr().cast::<u8>().copy_from(source.cast(), bytes);
-        }
-        if all.is_empty() {
-            all = compare(with, own)?;
-        } else {
-            // Signed, so that no other exchange passes for it.
-            let (own, all) = (own.as_ptr() as usize, all.as_mut_ptr() as usize);
-            with.exchange(Call::new(Kind::AllGather, own, all, 1 + CHECKED_BYTES / 8, DataType::I64))?;
-        }
-    }
-    if all.iter().any(|theirs| theirs[0] != own[0]) {
-        let odd = with.team().disagreement(describe(&format!("{count} {element}")))?;
-        odd.map_or(Ok(()), |odd| Err(unlike("collective call", odd)))?;
-    }
-    if is_tiny {
-        // SAFETY: the caller's promise, and each member's words hold `count` elements.
-        unsafe {
-            let starts = all.iter().map(|words| words[1..].as_ptr().cast::<T>());
-            let mut rows: Vec<_> =
-                starts.flat_map(|row| (0..count).map(move |at| row.add(at).read_unaligned())).collect();
-            if count > 0 {
-                span.apply(&mut rows, count, &combine);
-                dest.copy_from(rows[me * count..].as_ptr(), count);
-            }
-        }
-        return Ok(());
-    }
-    let call = |kind, input: *const T, output: *mut T, count: usize| {
-        Call::new(kind, input as usize, output as usize, count * size_of::<T>(), DataType::U8)
-    };
-    // SAFETY: the caller's promise covers `count` elements, and each vector has a row for each member.
-    unsafe {
-        if bytes * size <= GATHERED_BYTES || bytes <= SHORT_BYTES && is_wide(with.team()) {
-            let most = (PIECE_BYTES / size_of::<T>() / size).clamp(1, count);
-            let mut rows = vec![std::mem::zeroed::<T>(); most * size];
-            for start in (0..count).step_by(most) {
-                let width = most.min(count - start);
-                with.exchange(call(Kind::AllGather, source.add(start), rows.as_mut_ptr(), width))?;
-                span.apply(&mut rows[..width * size], width, &combine);
-                dest.add(start).copy_from(rows[me * width..].as_ptr(), width);
-            }
-            return Ok(());
-        }
-        // Each member folds one slice of a piece for all.
-        let most = (PIECE_BYTES / size_of::<T>()).min(count).div_ceil(size).max(1) * size;
-        let [mut own, mut rows] = [(); 2].map(|()| vec![std::mem::zeroed::<T>(); most]);
-        for start in (0..count).step_by(most) {
-            let length = most.min(count - start);
-            let width = length.div_ceil(size);
-            own.as_mut_ptr().copy_from(source.add(start), length);
-            with.exchange(call(Kind::AllToAll, own.as_ptr(), rows.as_mut_ptr(), width))?;
-            span.apply(&mut rows[..width * size], width, &combine);
-            with.exchange(call(Kind::AllToAll, rows.as_ptr(), own.as_mut_ptr(), width))?;
-            dest.add(start).copy_from(own.as_ptr(), length);
-        }
-    }
-    Ok(())
 }

@@ -177,6 +177,13 @@ where
     assert!(output[..len] == all[me * len..][..len], "reduce-scatter by {op:?}");
     world.exclusive_scan(&shared, &mut output, op)?;
     assert!(output == over(me), "exclusive scan by {op:?}");
+    // Each member's output lies elsewhere.
+    let room = world.alloc::<T>(len * size + size)?;
+    let place = room.local().slice(me..me + len * size)?;
+    world.scan(&shared, place, op)?;
+    assert!(place.to_vec()? == over(me + 1), "scan by {op:?} in symmetric memory");
+    world.exclusive_scan(&shared, if me == 1 { farside::Output::from(&mut output) } else { place.into() }, op)?;
+    assert!(if me == 1 { output } else { place.to_vec()? } == over(me), "scan by {op:?} in both kinds of memory");
     world.all_reduce_in_place(&shared, op)?;
     assert!(shared.local().to_vec()? == all, "all-reduce in place by {op:?}");
     Ok(())

@@ -129,6 +129,12 @@ SCENARIO(collectives_are_right_at_every_size) {
     CHECK(dest[count - 1] == (me == root ? -1 : (count - 1) * 8 + root + round));
     shmem_int_broadcast(SHMEM_TEAM_WORLD, dest, source, count, root);
     for (int i = 0; i < count; i++) CHECK(dest[i] == i * 8 + root + round);
+    dest[count] = -1;
+    shmem_int_sum_inscan(SHMEM_TEAM_WORLD, dest, source, count);
+    for (int i = 0; i < count; i++) CHECK(dest[i] == (me + 1) * (i * 8 + round) + me * (me + 1) / 2);
+    shmem_int_sum_exscan(SHMEM_TEAM_WORLD, memcpy(dest, source, count * sizeof *dest), dest, count);
+    for (int i = 0; i < count; i++) CHECK(dest[i] == me * (i * 8 + round) + me * (me - 1) / 2);
+    CHECK(dest[count] == -1);
     shmem_int_max_reduce(SHMEM_TEAM_WORLD, source, source, count);
     for (int i = 0; i < count; i++) CHECK(source[i] == i * 8 + pes - 1 + round);
   }

@@ -7,7 +7,8 @@ use super::access::Strides;
 use super::job::{Pe, with};
 use super::number::Number;
 use super::teams::{TeamHandle, no_such_pe};
-use crate::api::together::{self, Span};
+use crate::api::scan::{self, Span};
+use crate::api::together;
 use crate::collective::{Call, Communicator, Kind, submit};
 use crate::device::element::{DataType, Op};
 use crate::gpu::Stream;
@@ -214,15 +215,17 @@ fn fold<T: Number>(
     combine: impl Fn(T, T) -> T,
 ) {
     among(call, who, |me, communicator| {
-        me.memory.check_readable(source as usize, count.saturating_mul(size_of::<T>()))?;
-        me.memory.check_writable(dest as usize, count.saturating_mul(size_of::<T>()))?;
+        let bytes = count.saturating_mul(size_of::<T>());
+        me.memory.check_readable(source as usize, bytes)?;
+        me.memory.check_writable(dest as usize, bytes)?;
         if !source.is_aligned() || !dest.is_aligned() {
             return Err(Error::Argument("source or dest is not aligned for its type".into()));
         }
         // Without the type's name, which may be another for the same type.
         let name = call.splitn(3, '_').last().unwrap_or(call);
         let what = (name, |elements: &str| format!("{name} of {elements}"));
+        let places = me.memory.find(source as usize, bytes).zip(me.memory.find(dest as usize, bytes)).map(Into::into);
         // SAFETY: both have been checked.
-        unsafe { together::fold(communicator, what, span, source, dest, count, combine) }
+        unsafe { scan::fold(communicator, what, span, (source, dest), places, count, combine) }
     })
 }

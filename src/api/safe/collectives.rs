@@ -4,7 +4,8 @@ use bytemuck::Pod;
 
 use super::operand::{Buffer, Operand};
 use super::{Input, Number, Op, Output, Team};
-use crate::api::together::{self, PULLED_BYTES, Span};
+use crate::api::scan::{self, Span};
+use crate::api::together::PULLED_BYTES;
 use crate::collective::{Call, Kind};
 use crate::device::element::DataType;
 use crate::{Error, Rank, Result};
@@ -183,25 +184,53 @@ impl Team {
             // SAFETY: `measure` has checked the root and the buffers, and `output` is borrowed for writing.
             return unsafe { self.run(call, buffers) };
         }
-        let all = self.fold((kind.name(), root), Span::All, &input, op)?;
+        if kind == Kind::AllReduce {
+            return self.prefix(kind.name(), Span::All, input, output, op);
+        }
+        let all = self.fold_copy((kind.name(), op, root), Span::All, &input)?;
         match kind {
             Kind::ReduceScatter => output.fill(&all[self.rank().index() * count..][..count]),
-            Kind::Reduce if root != self.rank() => Ok(()),
+            _ if root != self.rank() => Ok(()),
             _ => output.fill(&all),
         }
     }
 
     fn prefix<T: Number>(&self, name: &str, span: Span<T>, input: Input<T>, output: Output<T>, op: Op) -> Result<()> {
-        self.measure(Kind::AllReduce, name, [input.0, output.0], Rank(0))?;
-        output.fill(&self.fold((name, Rank(0)), span, &input, op)?)
+        let (count, [from, to]) = self.measure(Kind::AllReduce, name, [input.0, output.0], Rank(0))?;
+        if self.shared.pe.all().world().place().gpu().is_some() {
+            return output.fill(&self.fold_copy((name, op, Rank(0)), span, &input)?);
+        }
+        // SAFETY: `measure` has checked the buffers, which are on the host, and `output` is borrowed for writing.
+        unsafe { self.fold((name, op, Rank(0)), span, (from.address as _, to.address as _), count) }
     }
 
-    fn fold<T: Number>(&self, (name, root): (&str, Rank), span: Span<T>, input: &Input<T>, op: Op) -> Result<Vec<T>> {
-        let mut data = identity::<T>(op).and_then(|_| input.to_vec())?;
-        let (place, count, with) = (data.as_mut_ptr(), data.len(), self.exchange());
-        let what = ((name, op, root), |elements: &str| format!("{name} of {elements} ({op:?}, root {root})"));
-        // SAFETY: the vector has `count` elements, and any bits are a `T`.
-        unsafe { together::fold(&with, what, span, place, place, count, |a, b| a.combine(b, op)) }.and(Ok(data))
+    fn fold_copy<T: Number>(&self, what: (&str, Op, Rank), span: Span<T>, input: &Input<T>) -> Result<Vec<T>> {
+        let mut data = input.to_vec()?;
+        let place = data.as_mut_ptr();
+        // SAFETY: the vector has that many elements.
+        unsafe { self.fold(what, span, (place, place), data.len()) }.and(Ok(data))
+    }
+
+    /// # Safety
+    /// As for [`scan::fold`].
+    unsafe fn fold<T: Number>(
+        &self,
+        what @ (name, op, root): (&str, Op, Rank),
+        span: Span<T>,
+        buffers: (*const T, *mut T),
+        count: usize,
+    ) -> Result<()> {
+        identity::<T>(op)?;
+        let (heap, on_host) = (self.shared.pe.heap(), self.shared.pe.all().world().place().gpu().is_none());
+        let place = |address| Some((&**heap.segment(), heap.offset_of(address).filter(|_| on_host)?));
+        let places = place(buffers.0 as usize).zip(place(buffers.1 as usize)).map(Into::into);
+        let what = (what, |elements: &str| format!("{name} of {elements} ({op:?}, root {root})"));
+        // SAFETY: the caller's promise, and any bits are a `T`.
+        unsafe { scan::fold(&self.exchange(), what, span, buffers, places, count, move |a, b| a.combine(b, op)) }?;
+        // As in `run`: keep the compiler from reading memory that peers write in place of a copy of it.
+        // SAFETY: the assembly is empty.
+        unsafe { std::arch::asm!("/* {0} */", in(reg) buffers.1, options(nostack, preserves_flags)) };
+        Ok(())
     }
 }
 
