@@ -6,6 +6,11 @@ mod reference;
 use farside::collective::reduce::{Fold, InstructionSet, average_factor, fold, fold_with, widen_factor};
 use farside::device::element::{DataType, Op};
 
+fn sets() -> impl Iterator<Item = InstructionSet> {
+    let sets = [InstructionSet::Baseline, InstructionSet::Avx2, InstructionSet::Avx512];
+    sets.into_iter().filter(|&set| set <= InstructionSet::best())
+}
+
 /// Folds misaligned copies of `inputs` both in place and into a buffer with guard bytes.
 fn check(datatype: DataType, op: Op, inputs: &[Vec<u8>], scalars: &[u64]) {
     let expected = reference::reduce(datatype, op, inputs, &[], scalars);
@@ -15,8 +20,7 @@ fn check(datatype: DataType, op: Op, inputs: &[Vec<u8>], scalars: &[u64]) {
         Op::Avg => vec![average_factor(datatype, inputs.len()); inputs.len()],
         _ => scalars.iter().map(|&bits| widen_factor(datatype, bits)).collect(),
     };
-    let sets = [InstructionSet::Baseline, InstructionSet::Avx2, InstructionSet::Avx512];
-    for set in sets.into_iter().filter(|&set| set <= InstructionSet::best()) {
+    for set in sets() {
         let mut copies: Vec<_> = inputs.iter().map(|input| [&[0], &input[..]].concat()).collect();
         let mut guarded = vec![0x5a; expected.len() + 6];
         let places: Vec<_> = copies.iter_mut().map(|copy| copy[1..].as_mut_ptr()).collect();
@@ -71,6 +75,43 @@ fn an_average_over_more_ranks_than_the_type_counts_is_right() {
             check(datatype, Op::Avg, &inputs, &[]);
         }
     }
+}
+
+#[test]
+fn integers_are_divided_exactly() {
+    fn divides<T: TryFrom<i128> + Into<i128> + Copy>(datatype: DataType, least: T, most: T) {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (least, most, powers) = (least.into(), most.into(), (1..32).map(|power| 1u32 << power));
+        for divisor in (2..260).chain(powers.flat_map(|power| [power - 1, power, power + 1])).chain([u32::MAX]) {
+            let by = i128::from(divisor);
+            let multiples = [least, 0, most, random.i128(least..=most)].map(|near| near / by * by);
+            let edges = multiples.into_iter().chain([least, most]).flat_map(|edge| edge - 1..=edge + 1);
+            let values = edges.chain(-128..256).filter_map(|value| T::try_from(value).ok()).collect::<Vec<_>>();
+            for set in sets() {
+                let (what, mut got) = (Fold { datatype, op: Op::Avg, scale: false, divisor }, values.clone());
+                // SAFETY: both have that size.
+                unsafe {
+                    fold_with(
+                        set,
+                        what,
+                        &[values.as_ptr().cast()],
+                        &[],
+                        &[got.as_mut_ptr().cast()],
+                        size_of_val(&got[..]),
+                    )
+                };
+                for (&value, got) in values.iter().zip(got) {
+                    assert_eq!(got.into(), value.into() / by, "{set:?} {datatype:?} {} / {by}", value.into());
+                }
+            }
+        }
+    }
+    divides(DataType::I8, i8::MIN, i8::MAX);
+    divides(DataType::U8, 0, u8::MAX);
+    divides(DataType::I32, i32::MIN, i32::MAX);
+    divides(DataType::U32, 0, u32::MAX);
+    divides(DataType::I64, i64::MIN, i64::MAX);
+    divides(DataType::U64, 0, u64::MAX);
 }
 
 #[cfg(target_arch = "x86_64")]

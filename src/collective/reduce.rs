@@ -7,7 +7,7 @@ mod mode;
 mod number;
 
 use crate::device::element::{DataType, Op};
-use number::{Accumulator, Bf16, E4m3, E5m2, Element, F16};
+use number::{Accumulator, Bf16, Divisor, E4m3, E5m2, Element, F16, convert};
 
 /// What a fold computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -145,21 +145,29 @@ struct Task<'a> {
 #[inline(always)]
 unsafe fn run<E: Element, const F16C: bool>(task: &Task) {
     let count = task.bytes / size_of::<E>();
+    let divisor = if E::Wide::INTEGER { Divisor::new(task.fold.divisor, 8 * size_of::<E>()) } else { None };
     // SAFETY: each call covers whole tiles below `count`.
     unsafe {
         let done = if const { size_of::<E::Wide>() == 1 } {
-            tiles::<E, 128, F16C>(task, 0, count)
+            tiles::<E, 128, F16C>(task, divisor, 0, count)
+        } else if const { F16C && size_of::<E>() < 4 } {
+            tiles::<E, 64, F16C>(task, divisor, 0, count)
         } else {
-            tiles::<E, 32, F16C>(task, 0, count)
+            tiles::<E, 32, F16C>(task, divisor, 0, count)
         };
-        let done = tiles::<E, 8, F16C>(task, done, count);
-        tiles::<E, 1, false>(task, done, count);
+        let done = tiles::<E, 8, F16C>(task, divisor, done, count);
+        tiles::<E, 1, false>(task, divisor, done, count);
     }
 }
 
 /// Folds tiles of `N` elements, which stay in registers, from `at` while they fit. Returns where it stopped.
 #[inline(always)]
-unsafe fn tiles<E: Element, const N: usize, const F16C: bool>(task: &Task, mut at: usize, count: usize) -> usize {
+unsafe fn tiles<E: Element, const N: usize, const F16C: bool>(
+    task: &Task,
+    divisor: Option<Divisor>,
+    mut at: usize,
+    count: usize,
+) -> usize {
     let Task { fold, sources, factors, dests, .. } = *task;
     while count - at >= N {
         // Macros, because a closure would not be compiled with its caller's instruction set.
@@ -194,8 +202,12 @@ unsafe fn tiles<E: Element, const N: usize, const F16C: bool>(task: &Task, mut a
             }
             _ => combine!(|a, b, _| a.plus(b)),
         }
-        if E::Wide::INTEGER && fold.divisor > 1 {
-            tile = divide(tile, fold.divisor);
+        if let Some(divisor) = divisor {
+            tile = convert(
+                tile,
+                #[inline(always)]
+                |value| value.over(divisor),
+            );
         }
         // SAFETY: the tile lies within each destination, and the caller vouches for `F16C`.
         unsafe {
@@ -207,12 +219,6 @@ unsafe fn tiles<E: Element, const N: usize, const F16C: bool>(task: &Task, mut a
         at += N;
     }
     at
-}
-
-/// Division has no vector form: inlined, it would make the compiler keep the whole tile in scalars.
-#[inline(never)]
-fn divide<A: Accumulator, const N: usize>(tile: [A; N], divisor: u32) -> [A; N] {
-    tile.map(|value| value.over(divisor))
 }
 
 #[cfg(target_arch = "x86_64")]

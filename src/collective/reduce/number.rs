@@ -8,11 +8,28 @@ pub trait Accumulator: Copy + Default + PartialOrd {
     fn reciprocal(ranks: usize) -> Self;
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;
-    fn over(self, divisor: u32) -> Self;
+    fn over(self, divisor: Divisor) -> Self;
 
     #[inline(always)]
     fn unordered(self) -> bool {
         self.ne(&self)
+    }
+}
+
+/// Divides unsigned integers by a multiplication and shifts, exactly, as Granlund and Montgomery do.
+#[derive(Clone, Copy)]
+pub struct Divisor {
+    multiplier: u64,
+    shift: u32,
+}
+
+impl Divisor {
+    /// For dividends of `bits`, if `divisor` is above 1.
+    #[inline(always)]
+    pub fn new(divisor: u32, bits: usize) -> Option<Self> {
+        let divisor = u128::from(divisor).min(1 << bits);
+        let shift = divisor.saturating_sub(1).checked_ilog2()?;
+        Some(Self { multiplier: ((((2 << shift) - divisor) << bits) / divisor) as u64 + 1, shift })
     }
 }
 
@@ -38,7 +55,7 @@ pub trait Element: Copy + Default {
 
 /// `array::map`, but always inlined.
 #[inline(always)]
-fn convert<A: Copy, B: Copy + Default, const N: usize>(from: [A; N], each: impl Fn(A) -> B) -> [B; N] {
+pub fn convert<A: Copy, B: Copy + Default, const N: usize>(from: [A; N], each: impl Fn(A) -> B) -> [B; N] {
     let mut to = [B::default(); N];
     for lane in 0..N {
         to[lane] = each(from[lane]);
@@ -63,14 +80,38 @@ macro_rules! native {
 }
 
 macro_rules! integers {
-    ($($type:ty: $bits:ty, $quotient:ty;)*) => {$(native! { $type, integer: true,
+    ($($type:ty: $bits:ty, $high:ident;)*) => {$(native! { $type, integer: true,
         fn from_factor(bits: u64) -> Self { bits as Self }
         fn to_factor(self) -> u64 { self as $bits as u64 }
         fn reciprocal(_: usize) -> Self { 1 }
         fn plus(self, other: Self) -> Self { self.wrapping_add(other) }
         fn times(self, other: Self) -> Self { self.wrapping_mul(other) }
-        fn over(self, divisor: u32) -> Self { (self as $quotient / divisor as $quotient) as Self }
+        fn over(self, Divisor { multiplier, shift }: Divisor) -> Self {
+            let size = self.abs_diff(0);
+            let high = $high(size, multiplier as $bits);
+            let quotient = ((high + ((size - high) >> 1)) >> shift) as Self;
+            if self > 0 { quotient } else { quotient.wrapping_neg() }
+        }
     })*};
+}
+
+/// The upper half of a product.
+#[inline(always)]
+fn high_8(a: u8, b: u8) -> u8 {
+    ((u16::from(a) * u16::from(b)) >> 8) as u8
+}
+
+#[inline(always)]
+fn high_32(a: u32, b: u32) -> u32 {
+    ((u64::from(a) * u64::from(b)) >> 32) as u32
+}
+
+/// By halves, since vectors have no wider product.
+#[inline(always)]
+fn high_64(a: u64, b: u64) -> u64 {
+    let ([a0, a1], [b0, b1]) = ([a & 0xffff_ffff, a >> 32], [b & 0xffff_ffff, b >> 32]);
+    let middle = a1 * b0 + ((a0 * b0) >> 32);
+    a1 * b1 + (middle >> 32) + ((a0 * b1 + (middle & 0xffff_ffff)) >> 32)
 }
 
 macro_rules! floats {
@@ -80,11 +121,11 @@ macro_rules! floats {
         fn reciprocal(ranks: usize) -> Self { 1.0 / ranks as Self }
         fn plus(self, other: Self) -> Self { self + other }
         fn times(self, other: Self) -> Self { self * other }
-        fn over(self, _: u32) -> Self { self }
+        fn over(self, _: Divisor) -> Self { self }
     })*};
 }
 
-integers! { i8: u8, i64; u8: u8, u32; i32: u32, i64; u32: u32, u32; i64: u64, i64; u64: u64, u64; }
+integers! { i8: u8, high_8; u8: u8, high_8; i32: u32, high_32; u32: u32, high_32; i64: u64, high_64; u64: u64, high_64; }
 floats! { f32: u32; f64: u64; }
 
 /// A float format with fewer exponent bits than `f32`. Codes leave out the sign.
@@ -102,6 +143,13 @@ impl Format {
     #[inline(always)]
     const fn layout(&self) -> (u32, u32, u32) {
         (self.exponent + self.mantissa, 23 - self.mantissa, (128 - (1 << (self.exponent - 1))) << 23)
+    }
+
+    /// A value over that of the `F16` with the same exponent and mantissa.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    const fn over_half(&self) -> f32 {
+        (1 << (16 - (1 << (self.exponent - 1)))) as f32
     }
 
     #[inline(always)]
@@ -154,8 +202,47 @@ const HALF: Format = Format { exponent: 5, mantissa: 10, special: 0x7c00, overfl
 const OCP_E4M3: Format = Format { exponent: 4, mantissa: 3, special: 0x7f, overflow: 0x7e };
 const OCP_E5M2: Format = Format { exponent: 5, mantissa: 2, special: 0x7c, overflow: 0x7b };
 
-narrow_float! { E4m3(u8), |bits| OCP_E4M3.widen(bits), |wide| OCP_E4M3.narrow(wide) }
-narrow_float! { E5m2(u8), |bits| OCP_E5M2.widen(bits), |wide| OCP_E5M2.narrow(wide) }
+/// With F16C, an 8-bit float goes by way of the `F16` that has its bits, so that their subnormals line up.
+macro_rules! byte_float {
+    ($name:ident, $format:ident) => {
+        narrow_float! { $name(u8), |bits| $format.widen(bits), |wide| $format.narrow(wide),
+            unsafe fn widen_tile<const N: usize, const F16C: bool>(tile: [Self; N]) -> [f32; N] {
+                if !F16C {
+                    return convert(tile, Self::widen);
+                }
+                let halves = convert(tile, #[inline(always)] |Self(bits)| {
+                    if $format.exponent == 5 {
+                        return F16(u16::from(bits) << 8);
+                    }
+                    // Only the NaN, whose code is all ones, carries into the exponent's further bit.
+                    let half = (i16::from(bits as i8) << 7) as u16 & 0xbf80;
+                    F16(half | half.wrapping_add(0x80) & 0x4000)
+                });
+                // SAFETY: the caller's promise.
+                convert(unsafe { F16::widen_tile::<N, true>(halves) }, #[inline(always)] |value| value * $format.over_half())
+            },
+            unsafe fn narrow_tile<const N: usize, const F16C: bool>(wide: [f32; N]) -> [Self; N] {
+                if !F16C {
+                    return convert(wide, Self::narrow);
+                }
+                // Rounding to odd at five places keeps all that the last rounding needs, and a half holds it exactly.
+                const LOW: u32 = (1 << 18) - 1;
+                let odd = convert(wide, #[inline(always)] |value| {
+                    f32::from_bits((value.to_bits() | ((value.to_bits() & LOW) + LOW)) & !LOW) / $format.over_half()
+                });
+                // SAFETY: the caller's promise.
+                convert(unsafe { F16::narrow_tile::<N, true>(odd) }, #[inline(always)] |F16(bits)| {
+                    let (size, places) = (bits & 0x7fff, 10 - $format.mantissa);
+                    let code = ((size + (1 << (places - 1)) - 1 + (size >> places & 1)) >> places).min($format.overflow as u16);
+                    Self((bits >> 8 & 0x80 | if size > 0x7c00 { 0x7f } else { code }) as u8)
+                })
+            }
+        }
+    };
+}
+
+byte_float!(E4m3, OCP_E4M3);
+byte_float!(E5m2, OCP_E5M2);
 narrow_float! { Bf16(u16),
     |bits| f32::from_bits(bits << 16),
     |wide: f32| if wide.is_nan() { 0x7fff } else { round_off(wide.to_bits(), 16) }
