@@ -89,6 +89,7 @@ scenarios! {
         an_active_set_involves_its_members_alone,
         collectives_are_right_at_every_size,
         a_lock_excludes_and_completes,
+        strides_may_run_backwards,
         threads_share_contexts_and_run_collectives_of_different_teams,
         nonblocking_reads_return_while_their_target_is_stopped,
         the_target_need_not_call;

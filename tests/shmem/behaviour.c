@@ -152,6 +152,17 @@ SCENARIO(a_lock_excludes_and_completes) {
   CHECK(shmem_long_g(&count, pes - 1) == 100 * pes && lock == 0);
 }
 
+SCENARIO(strides_may_run_backwards) {
+  static short source[7], dest[7], got[4];
+  for (int i = 0; i < 7; i++) source[i] = 10 * me + i;
+  shmem_barrier_all();
+  shmem_short_iput(dest + 6, source, -2, 1, 4, (me + 1) % pes);
+  shmem_short_iget(got, source + 6, 1, -2, 4, (me + 1) % pes);
+  shmem_barrier_all();
+  for (int i = 0; i < 7; i++) CHECK(dest[i] == (i % 2 ? 0 : 10 * ((me + pes - 1) % pes) + 3 - i / 2));
+  for (int i = 0; i < 4; i++) CHECK(got[i] == 10 * ((me + 1) % pes) + 6 - 2 * i);
+}
+
 static uint64_t total;
 static int counts[4], sums[4];
 static shmem_team_t teams[4];

@@ -195,10 +195,19 @@ impl Strides {
     fn each(&self, mut each: impl FnMut([usize; 2], usize) -> Result<()>) -> Result<()> {
         let mut blocks = (0..self.count).map(|index| self.at(index));
         match self.block {
+            1 => blocks.try_for_each(|places| each(places, 1)),
+            2 => blocks.try_for_each(|places| each(places, 2)),
             4 => blocks.try_for_each(|places| each(places, 4)),
             8 => blocks.try_for_each(|places| each(places, 8)),
             bytes => blocks.try_for_each(|places| each(places, bytes)),
         }
+    }
+
+    /// Like [`near`], for the first of the blocks that lie `stride` bytes apart from `first` on, if all are mapped.
+    fn near(&self, first: usize, stride: isize, pe: c_int, ctx: Ctx) -> Option<usize> {
+        let reach = stride.unsigned_abs().checked_mul(self.count.checked_sub(1)?)?;
+        let below = if stride < 0 { reach } else { 0 };
+        Some(near(first.checked_sub(below)?, reach.checked_add(self.block)?, pe, ctx)? + below)
     }
 
     /// Copies within this process.
@@ -213,8 +222,13 @@ impl Strides {
 
 #[inline(never)]
 pub unsafe fn put_blocks(strides: Strides, pe: c_int, ctx: Ctx, call: Name) {
+    let strides = strides.in_bytes();
+    if let Some(dest) = strides.near(strides.dest, strides.dst, pe, ctx).filter(|_| strides.source != 0) {
+        // SAFETY: the caller's promise, and the blocks are mapped.
+        return unsafe { Strides { dest, ..strides }.copy() };
+    }
     towards(pe, ctx, call, |me, context, rank| {
-        strides.in_bytes().each(
+        strides.each(
             #[inline(always)]
             |[dest, source], bytes| {
                 check_buffer(source, bytes)?;
@@ -228,6 +242,11 @@ pub unsafe fn put_blocks(strides: Strides, pe: c_int, ctx: Ctx, call: Name) {
 #[inline(never)]
 pub unsafe fn get_blocks(strides: Strides, pe: c_int, ctx: Ctx, call: Name) {
     let strides = strides.in_bytes();
+    if let Some(source) = strides.near(strides.source, strides.sst, pe, ctx).filter(|_| strides.dest != 0) {
+        // SAFETY: the caller's promise, and the blocks are mapped.
+        unsafe { Strides { source, ..strides }.copy() };
+        return complete_get();
+    }
     towards(pe, ctx, call, |me, context, rank| {
         let at_once = SPAN_BYTES.checked_div(strides.sst as usize).unwrap_or(0);
         if at_once < 2 || strides.block > SPAN_BYTES || me.memory.pointer(strides.source, 1, rank).is_some() {
