@@ -18,6 +18,12 @@ SCENARIO(past_the_end) {
 }
 SCENARIO(misaligned_atomic) { if (me == 1) shmem_int_atomic_inc((int *)((char *)words + 2), 0); }
 SCENARIO(bad_comparison) { if (me == 1) shmem_long_wait_until(&word, 17, 0); }
+SCENARIO(lock_taken_twice) { if (me == 1) shmem_set_lock(&word), shmem_set_lock(&word); }
+SCENARIO(lock_not_held) { if (me == 1) shmem_clear_lock(&word); }
+SCENARIO(lock_not_zero) {
+  static long lock = 77;
+  if (me == 1) shmem_set_lock(&lock);
+}
 SCENARIO(double_free) {
   void *block = shmem_malloc(8);
   shmem_free(block);
