@@ -4,7 +4,7 @@ use super::call::{Call, Factor, Kind};
 use super::cost::Choice;
 use super::plan::{self, Algorithm, Shape};
 use super::staging::Staging;
-use super::tiers::Pool;
+use super::tiers::{Cut, Pool};
 use super::window::Mapped;
 use super::{reduce, signature};
 use crate::device::Ptr;
@@ -82,10 +82,12 @@ impl Planning<'_> {
             let (task, reach) = self.bias(&Call { bias: call.input, ..*call }, steps);
             return (Task { op: call.reduction.op, ..task }, reach);
         }
-        let Staging { layout, pool, planner, .. } = self.staging;
+        let Staging { layout, pool, planner, rules, .. } = self.staging;
         let (size, role, op) = (layout.size(), self.role(call), call.op());
         let windows = self.windows(call);
-        let choice = self.choose_with(call, windows.is_some());
+        let tiered = pool.as_ref().filter(|_| role == Role::Collective);
+        let cut = tiered.map(|pool| pool.cut(call.kind, call.bytes(), rules.at(call.kind, call.bytes())));
+        let choice = cut.map_or_else(|| self.choose_with(call, windows.is_some()), |cut| cut.choice);
         let algorithm = if role == Role::Local { Algorithm::OneHop } else { choice.algorithm };
         let (windows, place) = windows.filter(|_| algorithm == Algorithm::Window).unwrap_or_default();
         let shape = Shape { kind: call.kind, algorithm, packets: choice.packets, op, root: call.root };
@@ -113,21 +115,20 @@ impl Planning<'_> {
             cell: planner.cell(&choice) as u32,
             ..local(call, choice)
         };
-        let reach = pool.as_ref().map(|pool| self.reach(pool, call, &choice, &mut task));
+        let reach = pool.as_ref().map(|pool| self.reach(pool, call, &choice, cut, &mut task));
         (task, reach)
     }
 
-    /// Fits a task to tiers, and gives what it needs besides.
-    fn reach(&self, pool: &Pool, call: &Call, choice: &Choice, task: &mut Task) -> Reach {
+    /// Fits a task to tiers, and gives what it needs besides. Only a collective has a `cut`.
+    fn reach(&self, pool: &Pool, call: &Call, choice: &Choice, cut: Option<Cut>, task: &mut Task) -> Reach {
         let (layout, bytes) = (&self.staging.layout, call.bytes());
         let reach =
             Reach { piece: task.chunk, ranks: layout.size() as u32, near: pool.seat.near as u16, ..Reach::default() };
-        if task.role != Role::Collective {
+        let Some(cut) = cut else {
             let entry = layout.position(call.root);
             task.peer = mail_position(pool) as u16;
             return Reach { entry: entry as u32, way: pool.way(entry, choice), ..reach };
-        }
-        let cut = pool.sizes.advised(self.staging.rules.at(call.kind, bytes)).cut(&pool.tiers, call.kind, bytes);
+        };
         match call.kind {
             Kind::Barrier => task.total = 0,
             // In place it is other messages.

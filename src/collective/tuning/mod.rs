@@ -15,6 +15,7 @@ use self::variables::Variables;
 use super::call::Kind;
 use super::cost::{Advice, Choice};
 use super::staging::Staging;
+use super::tiers::{Cut, Pool};
 use crate::Result;
 use crate::world::Team;
 
@@ -112,14 +113,26 @@ impl Staging {
     /// How a collective of blocks of `bytes` is done under `advice`. `windowed` says whether a window plan is possible.
     #[inline]
     pub(super) fn plan(&self, kind: Kind, bytes: usize, windowed: bool, advice: Advice) -> Choice {
-        let choice = match &self.pool {
-            None => self.planner.advised(kind, bytes, windowed, advice),
-            Some(pool) => pool.sizes.advised(advice).cut(&pool.tiers, kind, bytes).choice,
-        };
-        // Packets are cut so that each block has one round.
-        let most = advice.blocks.filter(|_| !choice.packets).map_or(usize::MAX, usize::from);
-        Choice { blocks: choice.blocks.min(most), ..choice }
+        match &self.pool {
+            None => with_advised_blocks(self.planner.advised(kind, bytes, windowed, advice), advice),
+            Some(pool) => pool.cut(kind, bytes, advice).choice,
+        }
     }
+}
+
+impl Pool {
+    /// How a collective of blocks of `bytes` is cut for tiers under `advice`.
+    pub(super) fn cut(&self, kind: Kind, bytes: usize, advice: Advice) -> Cut {
+        let cut = self.sizes.advised(advice).cut(&self.tiers, kind, bytes);
+        Cut { choice: with_advised_blocks(cut.choice, advice), ..cut }
+    }
+}
+
+#[inline]
+fn with_advised_blocks(choice: Choice, advice: Advice) -> Choice {
+    // Packets are cut so that each block has one round.
+    let most = advice.blocks.filter(|_| !choice.packets).map_or(usize::MAX, usize::from);
+    Choice { blocks: choice.blocks.min(most), ..choice }
 }
 
 #[cfg(test)]
