@@ -5,6 +5,7 @@
 # make docs        rewrites docs/settings.md from src/settings.rs
 # make test        lints and quick tests
 # make test-full   tests that need large tools, which it installs
+# make test-cross  the part of those that runs arm64 and ppc64el builds in an emulator
 
 PREFIX  ?= $(HOME)/.local/opt/farside
 PROFILE ?= release

@@ -53,6 +53,11 @@ mod error;
 mod mutate;
 mod rank;
 
+/// Makes the manual's program a test.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/rust.md")]
+struct Manual;
+
 // Safe functions of the lower layers take raw addresses, so the crate's users must not reach them.
 #[cfg(not(feature = "internals"))]
 mod api;

@@ -309,3 +309,10 @@ fn the_inner_layer_s_wait_returns_false_when_the_world_fails() {
         assert_eq!([4, 8].map(|offset| pe.peek(state.heap.0 + offset, 4).unwrap()), [11, 10]);
     });
 }
+
+#[test]
+fn the_manual_shows_the_kernel_of_an_example() {
+    let (_, rest) = include_str!("../docs/kernels.md").split_once("```cpp\n").unwrap();
+    let (kernel, _) = rest.split_once("```").unwrap();
+    assert!(include_str!("../examples/kernels/ring.cu").contains(kernel), "ring.cu lacks:\n{kernel}");
+}
