@@ -308,7 +308,9 @@ impl Planner {
                 _ => self.costs.depth,
             });
             slots = depth.saturating_mul(self.blocks).clamp(1, slots).min(self.slot_bytes / GRAIN);
-            let wanted = self.tuning.chunk.unwrap_or((self.costs.step << 10) / fan);
+            // Only a scatter's root fills slots, so the cache holds larger ones.
+            let wanted =
+                self.tuning.chunk.unwrap_or((self.costs.step << 10) / if kind == Kind::Scatter { 2 } else { fan });
             let most = wanted.min(self.slot_bytes / slots).max(GRAIN);
             // Whole tiles keep a block's waves busy to the end of a step.
             ((self.costs.least << 10) / fan, if most < TILES { 1 << most.ilog2() } else { most / TILES * TILES })

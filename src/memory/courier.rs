@@ -29,6 +29,8 @@ use crate::{Error, Result};
 const PIECE: usize = 256 << 10;
 const DATA: usize = 256;
 const THREADS: u32 = 64;
+/// Outlasts a small copy, and the launch of its kernel.
+const SPIN: Duration = Duration::from_micros(60);
 /// How long a copy may take before the thread is rung again, and how long that outlasts the last ring.
 const PATIENCE: Duration = Duration::from_micros(500);
 const LIFE: Duration = Duration::from_millis(50);
@@ -137,7 +139,8 @@ impl Courier {
                     desk.overdue.store(1, Relaxed);
                 }
             }
-            if waited < PATIENCE { std::thread::yield_now() } else { std::thread::sleep(PATIENCE / 10) }
+            // On a busy core, a yield would cost a whole time slice.
+            if waited < SPIN { std::hint::spin_loop() } else { std::thread::sleep(SPIN / 4) }
         }
         Ok(())
     }
