@@ -18,7 +18,7 @@ const AMD: [(&[&str], &str, &[&str]); 5] = [
 ];
 
 const CALLS: &str = include_str!("device/calls.cu");
-const EXECUTOR: &str = "#include \"farside/executor.hpp\"\nFARSIDE_EXECUTE(Bf16)\nFARSIDE_BURST(Bf16)\nFARSIDE_BURSTS(Bf16)\nFARSIDE_TIERS(Bf16)";
+const EXECUTOR: &str = "#include \"farside/executor.hpp\"\nFARSIDE_EXECUTE(Bf16)\nFARSIDE_BURST(Bf16)\nFARSIDE_EXECUTE_ANY(Bf16)\nFARSIDE_BURST_ANY(Bf16)\nFARSIDE_TIERS(Bf16)";
 const ON_STREAM: &str = "#include \"farside/on_stream.hpp\"";
 
 fn clang(target: &str) -> Command {

@@ -103,7 +103,7 @@ fn the_real_compilers_build_the_librarys_kernels_for_each_target() {
     let types = ["float", "farside::F16", "farside::Bf16", "farside::E4m3", "farside::u8", "double", "farside::u64"];
     for (arch, element) in targets.zip(types.iter().cycle()) {
         let executor =
-            format!("#include \"farside/executor.hpp\"\nFARSIDE_EXECUTE({element})\nFARSIDE_BURSTS({element})");
+            format!("#include \"farside/executor.hpp\"\nFARSIDE_EXECUTE({element})\nFARSIDE_BURST_ANY({element})");
         let kernels = [("#include \"farside/on_stream.hpp\"", "farside_on_stream"), (&executor, "farside_execute")];
         for (source, entry) in kernels {
             let code = toolkits::compiler(&arch).compile(source).unwrap_or_else(|error| panic!("{arch}: {error}"));

@@ -36,8 +36,8 @@ FARSIDE_DEVICE bool run_tiers(const Call<T, false, true>& call, Desk& desk, bool
   return call.sync();
 }
 
-// Runs any launch of a team that is `TIERED`, or of one that is not.
-template <class T, bool TIERED>
+// Runs any launch of a team that is `TIERED`, or of one that is not. `Slots` explains `PLAIN`, which is a tenth faster.
+template <class T, bool TIERED, bool PLAIN = false>
 FARSIDE_DEVICE void execute(const Launch& launch) {
   FARSIDE_SHARED Desk desk;
   FARSIDE_SHARED Status status;
@@ -93,11 +93,11 @@ FARSIDE_DEVICE void execute(const Launch& launch) {
     if constexpr (TIERED) {
       if (!run_tiers(call, desk, clerk, check)) return;
     } else if (!task->packets) {
-      Slots<T, false> slots{call, desk};
+      Slots<T, false, PLAIN> slots{call, desk};
       if (!(clerk ? slots.clerk(check) : slots.work())) return;
     } else if (!clerk) {
       const Call<T, true> message{launch, *task, status, task->role, block, sequence};
-      const Packets<T, 1, false> packets{message, *reinterpret_cast<const Burst*>(task + 1), packet_crew(*task, block)};
+      const Packets<T, 1, PLAIN> packets{message, *reinterpret_cast<const Burst*>(task + 1), packet_crew(*task, block)};
       packets.send([] { return true; }), packets.gather();
     }
     if (local) block_sync();
@@ -164,12 +164,13 @@ FARSIDE_DEVICE void bursts(const Launch& launch) {
 }
 }  // namespace farside
 
-// Each of these defines a kernel for one type of element: for any launch, for plain bursts, for any, and for tiered teams.
+// Each of these defines a kernel for one type of element: for plain launches, for any, likewise for bursts, and for tiered teams.
 #define FARSIDE_ENTRY(name, ...)                                                                   \
   FARSIDE_KERNEL(farside::WORKERS + farside::WAVE) name(FARSIDE_ARGUMENT farside::Launch launch) { \
     __VA_ARGS__(FARSIDE_IN_PLACE(launch));                                                         \
   }
-#define FARSIDE_EXECUTE(T) FARSIDE_ENTRY(farside_execute, farside::execute<T, false>)
+#define FARSIDE_EXECUTE(T) FARSIDE_ENTRY(farside_execute, farside::execute<T, false, true>)
+#define FARSIDE_EXECUTE_ANY(T) FARSIDE_ENTRY(farside_execute_any, farside::execute<T, false>)
 #define FARSIDE_BURST(T) FARSIDE_ENTRY(farside_burst, farside::bursts<T, true>)
-#define FARSIDE_BURSTS(T) FARSIDE_ENTRY(farside_bursts, farside::bursts<T, false>)
+#define FARSIDE_BURST_ANY(T) FARSIDE_ENTRY(farside_burst_any, farside::bursts<T, false>)
 #define FARSIDE_TIERS(T) FARSIDE_ENTRY(farside_tiers, farside::execute<T, true>)

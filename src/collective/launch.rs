@@ -26,7 +26,11 @@ use crate::{Error, Result};
 pub fn units(tiered: bool) -> Vec<Unit<'static>> {
     const TYPES: [&str; DataType::ALL.len()] =
         ["u8", "u8", "u32", "u32", "u64", "u64", "F16", "float", "double", "Bf16", "E4m3", "E5m2"];
-    let entries = if tiered { &["farside_tiers"][..] } else { &["farside_execute", "farside_burst", "farside_bursts"] };
+    let entries = if tiered {
+        &["farside_tiers"][..]
+    } else {
+        &["farside_execute", "farside_execute_any", "farside_burst", "farside_burst_any"]
+    };
     // A source for each keeps more cores busy. The macro that defines a kernel has its name.
     let unit = |name, entry: &'static str| Unit {
         source: format!(
@@ -47,7 +51,10 @@ fn kernels(gpu: &Arc<Gpu>, tiered: bool) -> Result<Arc<[Function]>> {
     for tiered in [false, tiered] {
         if let Entry::Vacant(place) = loaded.entry((gpu.info().id, tiered)) {
             let units = units(tiered);
-            let logging = |(kernel, unit): (_, &Unit)| Function { logs: !unit.entry.contains("burst"), ..kernel };
+            let logging = |(kernel, unit): (_, &Unit)| Function {
+                logs: matches!(unit.entry, "farside_execute_any" | "farside_tiers"),
+                ..kernel
+            };
             gpu.prepare_logs()?;
             place.insert(gpu.load(&units)?.into_iter().zip(&units).map(logging).collect());
         }
@@ -108,6 +115,8 @@ pub(super) struct Launcher {
     quick: bool,
     /// Whether the kernel for plain bursts can run them too.
     plain: bool,
+    /// Whether every address and length is a multiple of 16.
+    aligned: bool,
 }
 
 impl Launcher {
@@ -164,6 +173,7 @@ impl Launcher {
             tables,
             quick: true,
             plain: true,
+            aligned: true,
         })
     }
 
@@ -251,6 +261,8 @@ impl Launcher {
         self.used = (at + words.len()).next_multiple_of(2);
         self.datatype = self.datatype.or(reduces);
         self.quick &= task.packets && known.is_none();
+        self.aligned &=
+            task.buffers.iter().fold(task.stride | task.total, |bits, at| bits | at.0 as u64).is_multiple_of(16);
         let alone = task.role != Role::Collective || self.tracks.is_empty();
         self.plain &= burst.is_some_and(|burst| burst::is_whole(&task, &burst)) && !task.meets && alone;
 
@@ -282,7 +294,7 @@ impl Launcher {
     /// Forgets what was pushed.
     pub fn clear(&mut self) {
         self.tracks.clear();
-        (self.used, self.datatype, self.quick, self.plain) = (0, None, true, true);
+        (self.used, self.datatype, self.quick, self.plain, self.aligned) = (0, None, true, true, true);
     }
 
     /// Every track has a block, so that none waits for another. Each further one goes where a block has most to do.
@@ -325,8 +337,9 @@ impl Launcher {
         let (wave, most) = (self.gpu.info().wave, self.workers);
         let threads = wave + if self.quick { words.min(most).next_multiple_of(wave) } else { most };
         let each = self.kernels.len() / DataType::ALL.len();
-        let mut kernel = self.kernels[each * self.datatype.unwrap_or(DataType::F32) as usize
-            + if self.quick { 2 - usize::from(self.plain) } else { 0 }];
+        let plain = if self.quick { self.plain } else { self.aligned && crate::events::trace().is_none() };
+        let form = (2 * usize::from(self.quick) + usize::from(!plain)) % each;
+        let mut kernel = self.kernels[each * self.datatype.unwrap_or(DataType::F32) as usize + form];
         kernel.overlaps = std::mem::replace(overlaps, true);
         let args = &bytes_of(std::slice::from_ref(&*self.launch))[..offset_of!(Launch, body) + 8 * self.used];
         // SAFETY: the argument is the kernel's, and the caller vouches for the buffers.

@@ -96,12 +96,14 @@ FARSIDE_DEVICE Vec shifted(Vec low, Vec high, u32 skew) {
 }
 
 // Stores whole cache lines, since a part of one costs as much as several. A step's time is that of the loads that follow
-// each other, so the bytes at either end travel beside the first rows, one for each thread.
+// each other, so the bytes at either end travel beside the first rows.
 FARSIDE_APART void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
   const u32 skew = u32(from - to) % 16, head = least(skew + (u32(0 - usize(to)) - skew) % 128, bytes);
   const u32 body = (bytes - least(head + (0 - skew) % 16, bytes)) & ~15u;
-  const auto loose = [&](u32 index) { return index < head ? index : index + body; };
-  const u32 first = loose(crew.thread), edge = load_if(first < bytes, from + first);
+  const auto mine = [&](u32 i) { return crew.thread + i * crew.threads + (crew.thread + i * crew.threads < head ? 0 : body); };
+  u32 edges[3];
+  FARSIDE_UNROLL
+  for (u32 i = 0; i < 3; i++) edges[i] = load_if(mine(i) < bytes, from + mine(i));
   FARSIDE_NO_UNROLL
   for (u32 at = first_vector(crew, CARRIED); at < body; at += crew.threads * 16 * CARRIED) {
     Rows<CARRIED> held = {}, next = {};
@@ -111,13 +113,15 @@ FARSIDE_APART void carry_skewed(u8* to, const u8* from, u32 bytes, bool result, 
     for (u32 i = 0; i < CARRIED; i++) held.row[i] = shifted(held.row[i], next.row[i], skew);
     held.store(to + head + at, body - at, result);
   }
-  store_if(first < bytes, to + first, edge);
+  FARSIDE_UNROLL
+  for (u32 i = 0; i < 3; i++) store_if(mine(i) < bytes, to + mine(i), edges[i]);
   FARSIDE_NO_UNROLL
-  for (u32 i = crew.thread + crew.threads; i < bytes - body; i += crew.threads) to[loose(i)] = from[loose(i)];
+  for (u32 i = 3; mine(i) < bytes; i++) to[mine(i)] = from[mine(i)];
 }
 
+template <bool ALIGNED>
 FARSIDE_DEVICE void carry(u8* to, const u8* from, u32 bytes, bool result, Crew crew) {
-  if ((usize(to) | usize(from) | bytes) % 16) carry_skewed(to, from, bytes, result, crew);
+  if (!ALIGNED && (usize(to) | usize(from) | bytes) % 16) carry_skewed(to, from, bytes, result, crew);
   else carry_rows(to, from, bytes, result, crew);
 }
 
@@ -135,7 +139,7 @@ FARSIDE_DEVICE bool only_copies(const Ends& ends, const Rule& rule) { return end
 template <class T, bool ALIGNED>
 FARSIDE_DEVICE void fold_rows(const Ends& ends, const Rule& rule, u32 start, u32 bytes, Crew crew) {
   // Narrow elements take more registers while they accumulate.
-  constexpr u32 DEPTH = sizeof(T) < 4 ? 2 : 4, BATCH = sizeof(T) == 2 ? 4 : sizeof(T) > 2 && ALIGNED ? 3 : 2;
+  constexpr u32 DEPTH = sizeof(T) < 4 ? 2 : 4, BATCH = sizeof(T) == 2 ? 4 : 2;
   const bool copies = only_copies(ends, rule);
   const auto suits = [&](const u8* operand) { return ALIGNED || (usize(operand) + start) % 16 == 0; };
   FARSIDE_NO_UNROLL

@@ -59,7 +59,8 @@ struct Flags {
   bool frees;
 };
 
-template <class T, bool TIERED>
+// `PLAIN` promises that all addresses and lengths are multiples of 16, and that there is no log.
+template <class T, bool TIERED, bool PLAIN = false>
 struct Slots {
   static constexpr u32 FREED = Call<T, false, TIERED>::FREED;
   const Call<T, false, TIERED>& call;
@@ -183,6 +184,7 @@ struct Slots {
     const u32 dests = step.to.count + (step.dest.buffer != Buffer::Absent), bytes = order.bytes[0];
     const Ends ends{order.from, order.to, step.sources, dests, step.flags & WRITES_WINDOW ? 0u : step.to.count};
     const Rule rule = call.rule(step.flags, desk.factors + step.from.first);
+    if (PLAIN) return fold_rows<T, true>(ends, rule, 0, bytes, crew);
     // Slots are aligned and windows alike, so vectors that suit one peer's operand suit all but this rank's own.
     const u32 skew = usize(step.to.count ? order.to[0] : order.from[step.own ? 0 : step.sources - 1]) % 16;
     const u32 head = skew % sizeof(T) && !only_copies(ends, rule) ? 0 : least((0 - skew) % 16, bytes), tail = bytes - (bytes - head) % 16;
@@ -195,15 +197,14 @@ struct Slots {
     else fold_skewed<T>(ends, rule, head, tail, crew);
   }
 
-  // Blocks start with different peers, which keeps all links busy.
-  FARSIDE_DEVICE void exchange(const Step& step, const Order& order, Crew crew) const {
+  // The waves split into a power of two of crews, each with its own peers.
+  static FARSIDE_DEVICE void exchange(const Step& step, const Order& order, Crew all) {
+    const u32 wave = all.thread / WAVE, shift = 31 - leading_zeros(least(2 * step.ends - !!step.ends, all.threads / WAVE) | 1);
+    const Crew crew{(wave >> shift) * WAVE + all.thread % WAVE, all.threads >> shift};
     const bool result = step.action != Action::Scatter || step.flags & WRITES_WINDOW;
     FARSIDE_NO_UNROLL
-    for (u32 done = 0, i = step.ends ? call.block % step.ends : 0; done < step.ends; done++, i = i + 1 < step.ends ? i + 1 : 0) {
-      if (order.to[i] != order.from[i]) carry(order.to[i], order.from[i], order.bytes[i], result, crew);
-      // The waves that got least of this copy go first in the next.
-      crew.thread = (crew.thread - (order.bytes[i] + CARRIED * ROW - 1) / (CARRIED * ROW) * WAVE) % WORKERS;
-    }
+    for (u32 i = wave & ((1 << shift) - 1); i < step.ends; i += 1 << shift)
+      if (order.to[i] != order.from[i]) carry<PLAIN>(order.to[i], order.from[i], order.bytes[i], result, crew);
   }
 
   // Copies between a piece of each rank's block and the chunks of a step's rails. The waves share the pieces.
@@ -220,13 +221,13 @@ struct Slots {
       const u32 owner = reach.owners[rail * reach.pieces + step.part.start + piece];
       const u64 in_buffer = owner * reach.block, in_chunk = piece * reach.piece;
       const u32 bytes = owner == ~0u ? 0 : u32(least(reach.block - done, reach.piece));
-      carry(order.to[i] + (packs ? in_chunk : in_buffer), order.from[i] + (packs ? in_buffer : in_chunk), bytes, !packs, crew);
+      carry<PLAIN>(order.to[i] + (packs ? in_chunk : in_buffer), order.from[i] + (packs ? in_buffer : in_chunk), bytes, !packs, crew);
     }
   }
 
   // For a trace: notes that the first block starts on an order, or on the wait for it.
   FARSIDE_DEVICE void mark(const Order& order, bool waits) const {
-    if (!launch.log || block_index() || thread_index() != WORKERS || desk.marks == LOG_MARKS) return;
+    if (PLAIN || !launch.log || block_index() || thread_index() != WORKERS || desk.marks == LOG_MARKS) return;
     const Step* step = order.step == NONE ? nullptr : steps + order.step;
     const u32 what = !step ? MARK_END : (waits ? MARK_WAIT : u32(step->action)) | order.step << 8 | step->ends << 16;
     store_pair(launch.log + 2 * desk.marks++, {nanoseconds(), what | u64(order.bytes[0]) << 32});
