@@ -58,8 +58,8 @@ FARSIDE_DEVICE bool exchange_in_a_round(const Round<Group>& round, const Exchang
   return ok;
 }
 
-// Out of line, since a kernel may have many collectives, and a large one does not notice a call.
-FARSIDE_COLD bool put_bulk(Lanes lanes, Remote to, const void* from, usize bytes) { return put(lanes, to, from, bytes); }
+// Out of line where calls need no stack: a kernel may have many collectives, and a large one does not notice a call.
+FARSIDE_APART bool put_bulk(Lanes lanes, Remote to, const void* from, usize bytes) { return put(lanes, to, from, bytes); }
 
 // Puts `bytes(member)` from `source(member)` at the symmetric `dest(member)` of each member, and then waits
 // until every member's puts are complete. The members start at different targets.
