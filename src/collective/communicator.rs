@@ -52,6 +52,8 @@ pub(super) struct Books {
     /// The windows that peers on the host write over a network.
     pub reachable: Vec<Reachable>,
     pub desk: Desk,
+    /// For a send and a receive that run side by side.
+    pub spare_desks: Vec<Desk>,
     /// On the host, the next call's number: for collectives, then for each position's sends and receives.
     pub sequences: Vec<u64>,
     pub gpu: Option<(Launcher, Order)>,
@@ -118,8 +120,15 @@ impl Communicator {
         let probe = gpu.as_ref().map(|(launcher, order)| Probe::new(order, launcher.reader(&staging)));
         let serial = staging.on_gpu.iter().chain(&staging.on_host).next().map_or(0, Segment::id);
         let journal = Journal::new(&team, serial, options.first_sequence, probe);
-        let books =
-            Books { windows: Vec::new(), reachable: Vec::new(), desk: Desk::default(), sequences, gpu, scratch: None };
+        let books = Books {
+            windows: Vec::new(),
+            reachable: Vec::new(),
+            desk: Desk::default(),
+            spare_desks: Vec::new(),
+            sequences,
+            gpu,
+            scratch: None,
+        };
         Ok(Self { journal, observer, context: world.context(), books: Arc::new(Mutex::new(books)), staging, team })
     }
 

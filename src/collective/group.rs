@@ -56,6 +56,12 @@ unsafe fn run(group: &[Request]) -> Result<()> {
         // SAFETY: the caller's promise.
         return if communicator.has_work(call) { unsafe { communicator.run_one(call, stream) } } else { Ok(()) };
     }
+    if let [(communicator, first, _), (other, second, _)] = group
+        && (std::ptr::eq(*communicator, *other) && communicator.is_shift([first, second]))
+    {
+        // SAFETY: the caller's promise.
+        return unsafe { communicator.run_shift([first, second]) };
+    }
     // SAFETY: the caller's promise.
     unsafe { submit_many(group) }
 }
@@ -152,6 +158,37 @@ impl Communicator {
             self.complete(unsafe { self.start(books, call, bias, &mut desk) }, &mut desk, call)?;
         }
         books.desk = desk;
+        Ok(())
+    }
+
+    /// Whether these are a send to a peer and a receive from one, on the host: the commonest group.
+    fn is_shift(&self, calls: [&Call; 2]) -> bool {
+        let is_message = |call: &&Call| call.kind.is_pairwise() && call.root != self.team.rank() && self.has_work(call);
+        self.team.world().place().gpu().is_none() && calls[0].kind != calls[1].kind && calls.iter().all(is_message)
+    }
+
+    /// Such a group has nothing to arrange, and allocates nothing.
+    unsafe fn run_shift(&self, calls: [&Call; 2]) -> Result<()> {
+        let health = self.team.world().health();
+        health.check()?;
+        let mut books = self.books.lock();
+        let mut tracks = calls.map(|call| {
+            let mut desk = books.spare_desks.pop().unwrap_or_default();
+            // SAFETY: the caller's promise.
+            let run = Some((unsafe { self.start(&mut books, call, false, &mut desk) }, call));
+            Track { communicator: self, waiting: Vec::new(), run, desk, stuck: None }
+        });
+        drop(books);
+        let mut backoff = Backoff::new(health);
+        while tracks.iter().any(Track::is_live) {
+            let mut progress = Progress::Stuck;
+            for track in tracks.iter_mut().filter(|track| track.is_live()) {
+                // SAFETY: the caller's promise.
+                progress = progress.max(unsafe { track.turn(&backoff) }?);
+            }
+            rest(&mut backoff, progress);
+        }
+        self.books.lock().spare_desks.extend(tracks.iter_mut().map(|track| std::mem::take(&mut track.desk)));
         Ok(())
     }
 
@@ -346,27 +383,43 @@ unsafe fn drive(batches: &[(&Communicator, Vec<Vec<Call>>)]) -> Result<()> {
             }
             tracks.retain_mut(|track| {
                 // SAFETY: the caller's promise.
-                let advanced = track.communicator.fatal(unsafe { track.advance(backoff.is_sleeping()) });
+                let advanced = unsafe { track.turn(&backoff) };
                 progress = progress.max(*advanced.as_ref().unwrap_or(&Progress::Done));
-                track.announce(advanced == Ok(Progress::Stuck) && backoff.is_long());
                 if advanced.is_err() {
                     *phases = Default::default();
                 }
                 outcome = outcome.clone().and(advanced.clone().map(drop));
-                advanced.is_ok() && (track.run.is_some() || !track.waiting.is_empty())
+                advanced.is_ok() && track.is_live()
             });
             !tracks.is_empty() || phases.len() > 0
         });
-        if progress != Progress::Stuck {
-            backoff.reset();
-        } else if backoff.snooze().is_err() {
-            std::thread::yield_now();
-        }
+        rest(&mut backoff, progress);
     }
     outcome
 }
 
+/// Ends a round of turns. Each track finds its own world's failure in the next.
+fn rest(backoff: &mut Backoff, progress: Progress) {
+    if progress != Progress::Stuck {
+        backoff.reset();
+    } else if backoff.snooze().is_err() {
+        std::thread::yield_now();
+    }
+}
+
 impl Track<'_> {
+    fn is_live(&self) -> bool {
+        self.run.is_some() || !self.waiting.is_empty()
+    }
+
+    /// Does all that is ready, and makes a failure or a long wait known.
+    unsafe fn turn(&mut self, backoff: &Backoff) -> Result<Progress> {
+        // SAFETY: the promise made to `submit`.
+        let advanced = self.communicator.fatal(unsafe { self.advance(backoff.is_sleeping()) });
+        self.announce(advanced == Ok(Progress::Stuck) && backoff.is_long());
+        advanced
+    }
+
     /// Keeps its call known to reports on stalls while it `is_stuck`.
     fn announce(&mut self, is_stuck: bool) {
         let Communicator { team, journal, .. } = self.communicator;
