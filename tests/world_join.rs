@@ -235,9 +235,12 @@ fn a_derived_world_outlives_its_failed_parent() {
 #[test]
 fn deriving_with_a_rank_that_has_left_fails_on_all() {
     for leaver in [0, 2] {
+        // Or the one that fails first leaves too, and is named instead.
+        let failed = std::sync::Barrier::new(2);
         ranks::world(&[0, 0, 1], |world| {
             if world.rank() != Rank(leaver) {
                 let message = world.derive(&[0, 1, 2].map(Rank), Place::Host, Health::new()).unwrap_err().to_string();
+                failed.wait();
                 assert!(message.contains(&format!("rank {leaver} (")) && message.contains("has left"), "{message}");
             }
         });

@@ -145,6 +145,38 @@ fn idle_ranks_hear_of_a_death_after_those_between_them_have_left() {
     }
 }
 
+/// Rank 0 is at the root of both trees, and rank 8 heads the rest of the first exchange.
+#[test]
+fn stopped_ranks_do_not_hold_up_the_news_of_a_death() {
+    if is_copy() {
+        let world = join().unwrap();
+        world.team().agree(Ok(())).unwrap();
+        eprintln!("joined");
+        return eprintln!("{}", failure(&world));
+    }
+    let alone = Vec::from_iter((0..14).filter(|rank| ![2, 3, 11].contains(rank)));
+    for (stopped, victim) in [(&[0][..], 3), (&[8], 10), (&[0, 1, 4, 6, 8, 9, 12], 3), (&alone, 3)] {
+        with_enough_time(|factor| {
+            let mut job = Process::job(&Vec::from_iter(0..14));
+            job.iter_mut().for_each(|rank| assert_eq!(rank.line(), "joined"));
+            std::thread::sleep(Duration::from_millis(100 * factor));
+            stopped.iter().for_each(|&rank| job[rank].signal(Signal::SIGSTOP));
+            job[victim].signal(Signal::SIGKILL);
+            let running = |rank: &usize| *rank != victim && !stopped.contains(rank);
+            let start = Instant::now();
+            for rank in (0..14).filter(running) {
+                while job[rank].0.try_wait().unwrap().is_none() {
+                    assert!(start.elapsed().as_secs() < 3 * factor, "rank {rank} has not heard, past {stopped:?}");
+                    std::thread::sleep(Duration::from_millis(10));
+                }
+            }
+            stopped.iter().for_each(|&rank| job[rank].signal(Signal::SIGCONT));
+            let expected = format!("pid {}) exited", job.remove(victim).0.id());
+            job.iter_mut().for_each(|rank| assert!(rank.line().ends_with(&expected)));
+        });
+    }
+}
+
 #[test]
 fn a_rank_killed_during_start_up_is_named() {
     if is_copy() {
@@ -290,8 +322,9 @@ fn no_rank_is_connected_to_all() {
         return Process::start(&mut copy(&[])).succeeds();
     }
     let worlds = ranks::world(&Vec::from_iter(0..100), |world| world.team().agree(Ok(world.clone())).unwrap());
-    // Six of its own, and both ends of the links to its parent in each of two trees: two, if both ends call at once.
-    assert!(eventually(|| count("/proc/self/fd") < 14 * worlds.len() + 16), "{}", count("/proc/self/fd"));
+    // Six of its own, and both ends of its link in the ring and of those to its parent in each of two trees: two, if both
+    // ends call at once.
+    assert!(eventually(|| count("/proc/self/fd") < 16 * worlds.len() + 16), "{}", count("/proc/self/fd"));
 }
 
 #[test]

@@ -13,6 +13,7 @@ use nix::errno::Errno;
 use super::{GLANCE, Mesh};
 use crate::Rank;
 use crate::bootstrap::link::Link;
+use crate::bootstrap::message::Card;
 use crate::bootstrap::process::Socket;
 
 #[derive(Default)]
@@ -61,9 +62,14 @@ impl Mender {
         while self.calls.last().is_none_or(|(_, since)| since.elapsed() >= GLANCE) {
             let Some(card) = table[..me.index() - self.tried].last() else { return self.kept.clear() };
             self.tried += 1;
-            if mesh.gone(card.rank).is_none() {
-                self.calls.extend(mesh.board.dial(mesh.callee(card)).map(|link| (link, Instant::now())));
-            }
+            self.call(mesh, card);
+        }
+    }
+
+    /// Calls a rank, unless it is known to be gone.
+    pub fn call(&mut self, mesh: &Mesh, card: &Card) {
+        if mesh.gone(card.rank).is_none() {
+            self.calls.extend(mesh.board.dial(mesh.callee(card)).map(|link| (link, Instant::now())));
         }
     }
 

@@ -1,9 +1,10 @@
 //! One rank's connections to the others: it joins, passes letters, spreads failures and says goodbye.
 //!
-//! The tree that the rendezvous built stays, so every rank is watched. Other links are made on first use, or to
-//! bridge the gap that a rank leaves.
+//! The tree that the rendezvous built stays, and a ring joins the ranks in their order, so every rank is watched by two
+//! others at least. Other links are made on first use, or to get past a rank that has left or is stopped.
 
 mod calls;
+mod herald;
 mod mend;
 mod porter;
 mod progress;
@@ -161,7 +162,7 @@ impl Mesh {
             }
         });
         *mesh.thread.lock() = Some(thread.inspect_err(|_| *mesh.shifts.work.lock() = None)?);
-        if let Err(error) = mesh.meet(&id, timeout, hopeless) {
+        if let Err(error) = mesh.meet(&id, timeout, hopeless).and_then(|()| mesh.join_ring()) {
             mesh.health.fail(error.clone());
             mesh.close();
             if matches!(error, Error::Usage(_)) && mesh.news.get() == Some(&error) {
@@ -225,6 +226,13 @@ impl Mesh {
                 settings::SOCKET_IFNAME.entry.names[0]
             )),
         })
+    }
+
+    /// Only the higher rank of a pair calls, so that they get one link.
+    fn join_ring(&self) -> Result<()> {
+        let me = self.card.rank.0;
+        let lower = me.checked_sub(1).into_iter().chain((me as usize + 1 == self.size).then_some(0));
+        lower.map(Rank).try_for_each(|rank| self.route(rank).map(drop))
     }
 
     /// This rank's card.
@@ -386,6 +394,8 @@ impl Mesh {
         }
         let news = self.news.get_or_init(|| Error::Remote(format!("{} failed: {error}", self.card)));
         self.board.links().iter().for_each(|link| link.say(&Message::Failed(news.clone())));
+        // For the herald, even if no peer answers.
+        self.board.wake();
     }
 
     /// Delivers what is queued, unless the world has failed, says goodbye and stops the thread.

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::herald::Herald;
 use super::mend::Mender;
 use super::{Fate, GLANCE, Letter, Mesh, Service, porter};
 use crate::bootstrap::link::{Landing, Link};
@@ -29,33 +30,54 @@ pub struct Progress {
     table: Table,
     /// When to stop waiting for the rendezvous to say why the parent is gone, and what to say instead.
     orphaned: Option<(Instant, Error)>,
+    /// News that has overtaken the table. With the table, this rank can still join the survivors.
+    early: Option<Error>,
     said_goodbye: bool,
     mender: Mender,
+    herald: Herald,
 }
 
 impl Progress {
     pub fn new(mesh: Arc<Mesh>, service: Arc<dyn Service>, rendezvous: SocketAddr, has_kernels: bool) -> Self {
-        let (root, parent, children, orphaned, said_goodbye, table, mender) = Default::default();
-        Self { mesh, service, rendezvous, has_kernels, root, parent, children, orphaned, said_goodbye, table, mender }
+        let (root, parent, children, orphaned, said_goodbye, early, table, mender, herald) = Default::default();
+        Self {
+            mesh,
+            service,
+            rendezvous,
+            has_kernels,
+            root,
+            parent,
+            children,
+            orphaned,
+            early,
+            said_goodbye,
+            table,
+            mender,
+            herald,
+        }
     }
 
     /// How long the loop may rest when nothing happens.
     pub fn patience(&self) -> Duration {
         // Looking at the health turns a kernel's fault into a failure that peers hear of.
         let looks = self.orphaned.is_some() || self.has_kernels && self.mesh.health.check().is_ok();
-        match (self.mender.is_busy(), looks) {
+        match (self.mender.is_busy() || self.herald.is_busy(), looks) {
             (true, _) => GLANCE / 5,
             (_, true) => 2 * GLANCE,
             _ => Duration::MAX,
         }
     }
 
-    /// Delivers what is queued, unless the world has failed, and says goodbye.
+    /// Delivers what is queued, or else the news that the world has failed, and says goodbye.
     pub fn leave(mut self, mut operator: Operator) {
         let mesh = self.mesh.clone();
         while mesh.board.links().iter().any(|link| link.backlog() > 0 && !self.mender.is_calling(link))
             && mesh.health.check().is_ok()
         {
+            self.turn(&mut operator, LINGER / 10);
+        }
+        self.herald.step(&mesh, &mut self.mender);
+        while self.herald.is_busy() {
             self.turn(&mut operator, LINGER / 10);
         }
         self.said_goodbye = true;
@@ -75,6 +97,9 @@ impl Progress {
             self.mesh.relay(error);
         }
         self.mender.step(&self.mesh);
+        if !self.said_goodbye {
+            self.herald.step(&self.mesh, &mut self.mender);
+        }
         if busy {
             self.mesh.health.ring();
         }
@@ -122,6 +147,7 @@ impl Progress {
         if let Some(table) = whole {
             self.children.clear();
             _ = self.mesh.table.set(table);
+            self.early.take().into_iter().for_each(|error| self.mesh.relay(error));
         }
         Ok(())
     }
@@ -139,8 +165,10 @@ impl Progress {
 impl Handler for Progress {
     fn opened(&mut self, link: &Arc<Link>) -> Result<()> {
         let mends = self.mender.forget(link);
+        if link.callee.is_some_and(|callee| callee.rank.is_some()) && link.backlog() == 0 {
+            link.say(&Message::Watching);
+        }
         if let Some(rank) = link.peer().filter(|_| link.callee.is_none() || mends) {
-            mends.then(|| link.say(&Message::Watching));
             let mut peers = self.mesh.peers.lock();
             let peer = peers.entry(rank).or_default();
             peer.open_links += 1;
@@ -178,7 +206,11 @@ impl Handler for Progress {
             (Message::Note { topic }, Some(from)) => self.mesh.take_note(from, topic, body)?,
             (Message::Failed(error), from) => {
                 self.mender.informed.extend(from);
-                self.mesh.relay(error);
+                // Only a rank that has the table calls outside the tree.
+                match from.is_none_or(|from| self.card(from).is_some()) {
+                    true => self.mesh.relay(error),
+                    false => self.early = Some(error),
+                }
             }
             (Message::Watching, Some(_)) => {}
             (Message::Welcome { parent }, None) => {
