@@ -52,10 +52,12 @@ pub(super) struct Books {
     /// The windows that peers on the host write over a network.
     pub reachable: Vec<Reachable>,
     pub desk: Desk,
-    /// For a send and a receive that run side by side.
+    /// For messages that run side by side.
     pub spare_desks: Vec<Desk>,
     /// On the host, the next call's number: for collectives, then for each position's sends and receives.
     pub sequences: Vec<u64>,
+    /// Where there are notes, for each position and parity, one more than the last message sent through that area.
+    pub areas: Vec<[u64; 2]>,
     pub gpu: Option<(Launcher, Order)>,
     /// For users' own algorithms.
     pub scratch: Option<Region>,
@@ -126,6 +128,7 @@ impl Communicator {
             desk: Desk::default(),
             spare_desks: Vec::new(),
             sequences,
+            areas: vec![[0; 2]; if staging.note_bytes > 0 { team.size() } else { 0 }],
             gpu,
             scratch: None,
         };

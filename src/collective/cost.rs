@@ -227,7 +227,7 @@ impl Planner {
                     Algorithm::OneHop if self.brief_bytes > 0 && kind == Kind::AllReduce && self.size > 1 => {
                         !packets && (bytes < self.brief_bytes || advice.algorithm == Some(algorithm))
                     }
-                    _ if packets && self.brief_bytes > 0 && !kind.is_pairwise() => false,
+                    _ if packets && self.brief_bytes > 0 => false,
                     _ => {
                         !packets || self.size > 1 && 2 * self.stride(kind, algorithm, bytes).max(1) <= self.packet_bytes
                     }

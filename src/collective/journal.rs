@@ -104,8 +104,8 @@ impl Journal {
     }
 
     /// Records the messages among `calls` that the library sends for a collective, as the executors count them too.
-    pub fn record_inner(&self, calls: &[Call]) {
-        calls.iter().filter(|call| call.is_inner).for_each(|call| self.0.record(Entry::of(call), false));
+    pub fn record_inner<'a>(&self, calls: impl Iterator<Item = &'a Call>) {
+        calls.filter(|call| call.is_inner).for_each(|call| self.0.record(Entry::of(call), false));
     }
 
     /// A call on the host that has been recorded, with `later` more after it on its track.

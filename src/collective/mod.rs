@@ -1,12 +1,12 @@
 //! Collectives as plans: the algorithms, the choice among them, their checker and their two executors.
 
 mod batch;
-mod brief;
 mod burst;
 mod call;
 pub mod checker;
 mod communicator;
 pub mod cost;
+mod enqueue;
 mod exchange;
 mod group;
 mod host;

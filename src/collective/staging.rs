@@ -5,17 +5,22 @@
 //! are the rank's positions, and messages have mailboxes apart: see `tiers/pool.rs`.
 //!
 //! Signatures and small packets go round the cells of their areas, so that small calls can overlap: see `batch.rs`.
+//! Among CPUs, the cards of `host/note.rs` follow the areas.
+
+use std::sync::atomic::AtomicU64;
 
 use super::cost::{Fabric, Planner, Tuning};
+use super::host::Card;
 use super::layout::Layout;
 use super::tiers::{HEAD, Pool, Sizes, Tiers};
 use super::tuning::Rules;
 use crate::device::Ptr;
-use crate::device::plan::{Area, CELLS, MAX_PEERS, NONE, PAIR_RING, Peer};
+use crate::device::plan::{Area, CELLS, MAX_PEERS, MAX_SLOTS, NONE, PAIR_RING, Peer, TIER_SLOTS};
 use crate::gpu::Link;
 use crate::world::{Region, Segment, Team};
 use crate::{Error, Rank, Result};
 
+const AREAS: usize = 2 * (PAIR_RING as usize + 1);
 /// Room for the GPU executor's state. It fills what the driver's pages of 2 MiB would leave of the largest pool.
 const SPARE: usize = 7 << 18;
 /// In a tiered team, that state for each rank: its mailbox, two tallies and its pieces.
@@ -24,6 +29,10 @@ const STATE_FOR_EACH: usize = 208;
 const HOST_ROUNDS: usize = 2;
 /// Over a network, a block of this size no longer gains by sharing a put with its signature, as it is copied for that.
 const FAR_BRIEF: usize = 16 << 10;
+/// How many cards a pair's messages go round.
+pub(super) const NOTES: u64 = 8;
+/// Over a network, a note of this size loses more by that copy than it gains by sharing its receipt.
+const FAR_NOTE: usize = 64 << 10;
 
 /// The mailboxes of one rank, and all that the team has agreed on about them.
 pub struct Staging {
@@ -39,6 +48,8 @@ pub struct Staging {
     pub(super) rules: Rules,
     /// A collective with smaller blocks than this goes the way of `brief.rs`.
     pub(super) brief_bytes: usize,
+    /// A smaller message than this goes the way of `note.rs`. It is a number of cache lines.
+    pub(super) note_bytes: usize,
     /// The size of an area.
     pub area: usize,
     /// Where an area's slots start.
@@ -100,7 +111,13 @@ impl Staging {
         };
         let slots_at = (size_of::<Area>() + planner.packet_bytes + 32 * CELLS as usize).next_multiple_of(512);
         let area = if pool.is_some() { HEAD } else { slots_at + planner.slot_bytes.next_multiple_of(512) };
-        let (me, mailbox) = (team.rank(), 2 * (PAIR_RING as usize + 1) * area);
+        let is_flat = fabric == Fabric::Network && pool.is_none();
+        let (brief_bytes, note_bytes) = match is_flat && gpus == 0 && tuning == Tuning::default() {
+            true => (FAR_BRIEF, FAR_NOTE),
+            false => (planner.brief_bytes, planner.brief_bytes.next_multiple_of(Card::LINE)),
+        };
+        let notes = if note_bytes > 0 { NOTES as usize * (Card::LINE + note_bytes) } else { 0 };
+        let (me, mailbox) = (team.rank(), AREAS * area + notes);
         // The mailboxes in the host's segment and in the GPU's, the GPU executor's state, and a block's scratch.
         let (host_bytes, gpu_bytes, state, scratch) = match &pool {
             Some(pool) => {
@@ -154,18 +171,14 @@ impl Staging {
             Some(pool) => pool.connect(&layout, bases, peer),
             None => (0..size).map(among_all).collect(),
         })?;
-        let is_flat = fabric == Fabric::Network && pool.is_none();
         Ok(Self {
             layout,
             me,
             fabric,
             planner,
             rules: Rules::default(),
-            brief_bytes: if is_flat && gpus == 0 && tuning == Tuning::default() {
-                FAR_BRIEF
-            } else {
-                planner.brief_bytes
-            },
+            brief_bytes,
+            note_bytes,
             area,
             slots_at,
             peers,
@@ -194,16 +207,36 @@ impl Staging {
         self.planner.brief_bytes > 0
     }
 
-    /// In a team without tiers, the heads through which the signatures of collective number `sequence` go to a position
-    /// and come from it. Where it [writes back](Self::writes_back), the two swap with each call.
+    /// In a team of CPUs without tiers, the cards by which collective number `sequence` goes to a position and comes from
+    /// it. Where it [writes back](Self::writes_back), the two swap with each call.
     #[inline(always)]
-    pub fn heads(&self, position: usize, sequence: u64) -> [*const Area; 2] {
+    pub(super) fn cards(&self, position: usize, sequence: u64) -> [Card; 2] {
         let Peer { inbox, outbox, .. } = self.peers[position];
-        match (sequence & 1, self.writes_back()) {
-            (0, _) => [outbox.0 as _, inbox.0 as _],
-            (_, true) => [inbox.0 as _, outbox.0 as _],
-            (_, false) => [(outbox.0 + self.area) as _, (inbox.0 + self.area) as _],
-        }
+        let areas = match (sequence & 1, self.writes_back()) {
+            (0, _) => [outbox.0, inbox.0],
+            (_, true) => [inbox.0, outbox.0],
+            (_, false) => [outbox.0 + self.area, inbox.0 + self.area],
+        };
+        areas.map(|area| Card(area + std::mem::offset_of!(Area, signature)))
+    }
+
+    /// In such a team, the card of a mailbox for message number `sequence`.
+    #[inline(always)]
+    pub(super) fn note(&self, mailbox: Ptr<u8>, sequence: u64) -> Card {
+        Card(mailbox.0 + AREAS * self.area + (sequence % NOTES) as usize * (Card::LINE + self.note_bytes))
+    }
+
+    /// The address of a field of the head at `area` of a mailbox, by how many arrays of flags come before it.
+    #[inline(always)]
+    pub(super) fn field(&self, mailbox: Ptr<u8>, area: usize, arrays: usize) -> usize {
+        mailbox.0 + area + 8 * arrays * if self.pool.is_some() { TIER_SLOTS } else { MAX_SLOTS } as usize
+    }
+
+    /// The count of finished messages in a mailbox and the grant of a lane, which both parities share.
+    #[inline(always)]
+    pub(super) fn receipts(&self, mailbox: Ptr<u8>) -> &[AtomicU64; 2] {
+        // SAFETY: this keeps the mailbox mapped.
+        unsafe { &*(self.field(mailbox, 2 * PAIR_RING as usize * self.area, 2) as *const _) }
     }
 }
 

@@ -68,7 +68,7 @@ impl Planning<'_> {
 
     /// The index of the tally that counts calls like `call`: 0 for collectives, then two for each rank of the layout.
     pub fn tally(&self, call: &Call) -> usize {
-        if call.kind.is_pairwise() { 2 * self.staging.layout.position(call.root) + self.role(call) as usize } else { 0 }
+        if call.kind.is_pairwise() { tally(self.staging.layout.position(call.root), self.role(call)) } else { 0 }
     }
 
     /// The task of `call`, whose steps replace `steps`. Its `blocks` are as many as it can keep busy.
@@ -154,6 +154,12 @@ impl Planning<'_> {
         let task = local(call, self.staging.planner.local(call.bytes()));
         (task, self.staging.pool.as_ref().map(|_| Reach { piece: task.chunk, ..Reach::default() }))
     }
+}
+
+/// The index of the tally of a position's messages.
+#[inline(always)]
+pub(super) fn tally(position: usize, role: Role) -> usize {
+    2 * position + role as usize
 }
 
 /// The position that stands for the peer of a tiered message: any but the rank's own.

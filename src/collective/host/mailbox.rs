@@ -3,11 +3,13 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::Run;
+use super::{Card, Run};
 use crate::collective::signature;
+use crate::collective::staging::Staging;
 use crate::device::Ptr;
 use crate::device::plan::*;
 use crate::transport::{Atomic, Rmw, Segment, Signal, Width};
+use crate::world::Context;
 use crate::{Rank, Result};
 
 /// A position, and what a step moves of this round's chunk to or from it.
@@ -57,41 +59,29 @@ impl<'a> Run<'a> {
         if self.task.role == Role::Collective { 0 } else { PAIR_RING }
     }
 
-    /// The address of a field of the head at `area` of a mailbox.
-    #[inline]
-    fn field(&self, mailbox: Ptr<u8>, area: usize, field: usize) -> usize {
-        mailbox.0 + area + 8 * field * if self.staging.pool.is_some() { TIER_SLOTS } else { MAX_SLOTS } as usize
-    }
-
     /// This round's word in one of a ring's arrays of flags.
     #[inline]
     fn word(&self, mailbox: Ptr<u8>, ring: u8, field: usize) -> &'a AtomicU64 {
-        &words_at(self.field(mailbox, self.area(ring), field) + 8 * self.slot(), 1)[0]
-    }
-
-    /// The count of finished messages in a mailbox and the grant of a lane, which both parities share.
-    pub(super) fn receipts(&self, mailbox: Ptr<u8>) -> &'a [AtomicU64] {
-        words_at(self.field(mailbox, 2 * PAIR_RING as usize * self.staging.area, FINISHED), 2)
+        &words_at(self.staging.field(mailbox, self.area(ring), field) + 8 * self.slot(), 1)[0]
     }
 
     /// Where the signature for a position goes, and where its own arrives.
-    pub(super) fn signatures(&self, position: usize) -> [&'a [AtomicU64; 4]; 2] {
-        if self.task.role == Role::Collective && self.staging.writes_back() {
-            // SAFETY: the staging keeps the areas mapped.
-            return self.staging.heads(position, self.sequence).map(|head| unsafe { &(*head).signature });
+    pub(super) fn signatures(&self, position: usize) -> [Card; 2] {
+        let (staging, peer) = (self.staging, self.peer(position));
+        if self.task.role == Role::Collective && staging.brief_bytes > 0 {
+            return staging.cards(position, self.sequence);
         }
         const SKIP: usize = std::mem::offset_of!(Area, signature) - std::mem::offset_of!(Area, finished);
         let area = self.area(self.first_ring());
-        let at = |mailbox: Ptr<u8>| match self.staging.pool.is_some() || self.staging.brief_bytes > 0 {
-            true => self.field(mailbox, area, FINISHED) + SKIP,
-            false => mailbox.0 + area + self.staging.slots_at - 32 * (1 + self.cell()),
-        };
-        // SAFETY: as above.
-        [self.peer(position).outbox, self.peer(position).inbox].map(|mailbox| unsafe { &*(at(mailbox) as *const _) })
+        [peer.outbox, peer.inbox].map(|mailbox| match staging.pool {
+            Some(_) => Card(staging.field(mailbox, area, FINISHED) + SKIP),
+            None if staging.note_bytes > 0 => staging.note(mailbox, self.sequence),
+            None => Card(mailbox.0 + area + staging.slots_at - 32 * (1 + self.cell())),
+        })
     }
 
     pub(super) fn post_signature(&self, position: usize) -> Result<()> {
-        let mut words = self.signatures(position)[0].iter().zip(self.task.signature);
+        let mut words = self.signatures(position)[0].words().iter().zip(self.task.signature);
         words.try_for_each(|(word, value)| {
             self.post_ahead(self.peer(position), word, value | signature::stamp(self.sequence))
         })
@@ -107,17 +97,9 @@ impl<'a> Run<'a> {
         self.context.post_atomic_ahead(segment, Rank(peer.remote - 1), far_offset(peer, word), store)
     }
 
-    /// Sets `word` of a peer's mailbox. Over a network, `data` goes to `at` of the mailbox first.
     #[inline]
     pub(super) fn post(&self, peer: &Peer, word: &AtomicU64, value: u64, at: usize, data: &[u8]) -> Result<()> {
-        crate::fault::Point::Flag.reach();
-        let Some(segment) = self.staging.on_host.as_ref().filter(|_| peer.remote != 0) else {
-            // Pairs with the acquire of whoever polls the word.
-            word.store(value, Release);
-            return Ok(());
-        };
-        let signal = Signal::set(segment, far_offset(peer, word), value);
-        self.context.put_signal(segment, Rank(peer.remote - 1), peer.offset as usize + at, data, signal)
+        post((self.staging, self.context), peer, word, value, (at, data))
     }
 
     /// Clears the packets of this parity, before their old tags could be valid again.
@@ -232,8 +214,27 @@ impl<'a> Run<'a> {
     }
 }
 
+/// Sets `word` of a peer's mailbox. Over a network, `data` goes to `at` of the mailbox first.
+#[inline]
+pub(super) fn post(
+    (staging, context): (&Staging, &Context),
+    peer: &Peer,
+    word: &AtomicU64,
+    value: u64,
+    (at, data): (usize, &[u8]),
+) -> Result<()> {
+    crate::fault::Point::Flag.reach();
+    let Some(segment) = staging.on_host.as_ref().filter(|_| peer.remote != 0) else {
+        // Pairs with the acquire of whoever polls the word.
+        word.store(value, Release);
+        return Ok(());
+    };
+    let signal = Signal::set(segment, far_offset(peer, word), value);
+    context.put_signal(segment, Rank(peer.remote - 1), peer.offset as usize + at, data, signal)
+}
+
 /// Where a word of the local copy of a peer's mailbox lies in the peer's segment.
-fn far_offset(peer: &Peer, word: &AtomicU64) -> usize {
+pub(super) fn far_offset(peer: &Peer, word: &AtomicU64) -> usize {
     peer.offset as usize + word.as_ptr() as usize - peer.outbox.0
 }
 

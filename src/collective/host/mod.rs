@@ -2,17 +2,24 @@
 //!
 //! A run never blocks: it does what it can and returns, so one thread can drive many.
 
+mod brief;
+mod card;
 mod mailbox;
+mod note;
 mod placed;
+mod start;
 mod steps;
+mod tracks;
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Acquire;
 
+pub(super) use self::card::Card;
 pub(super) use self::placed::Reachable;
+pub(super) use self::tracks::{Phase, drive};
 use super::call::{Call, Kind};
 use super::cost::Fabric;
-use super::staging::Staging;
+use super::staging::{NOTES, Staging};
 use super::tiers::Sizes;
 use super::{reduce, signature};
 use crate::device::element::{DataType, Op};
@@ -42,6 +49,8 @@ pub(super) struct Run<'a> {
     reach: Reach,
     datatype: DataType,
     sequence: u64,
+    /// For a send, how many messages its receiver must have finished, for their area and card to be free.
+    receipts: u64,
     /// Whether ring 1 lies in the slots of ring 0, so that a chunk's owner reduces it where it arrived. Each hop
     /// then shows that the other's slot is free.
     in_place: bool,
@@ -126,7 +135,7 @@ impl Advance for Run<'_> {
 }
 
 impl<'a> Run<'a> {
-    /// Call number `sequence` of its track.
+    /// Call number `sequence` of its track. A send's area is free after that many `receipts`.
     ///
     /// # Safety
     /// The task's buffers, windows and factor stay valid until the run is done or dropped.
@@ -136,7 +145,7 @@ impl<'a> Run<'a> {
         (task, reach): (Task, Option<Reach>),
         steps: &[Step],
         call: &Call,
-        sequence: u64,
+        [sequence, receipts]: [u64; 2],
     ) -> Self {
         let (everyone, partner) = (0..staging.peers.len(), task.peer.into()..task.peer as usize + 1);
         let (unsigned, unchecked) = match task.role {
@@ -154,6 +163,7 @@ impl<'a> Run<'a> {
             reach: reach.unwrap_or(Reach { piece: task.chunk, ..Reach::default() }),
             datatype: call.datatype,
             sequence,
+            receipts: receipts.max((sequence + 1).saturating_sub(NOTES)),
             in_place: staging.writes_back() && call.kind == Kind::AllReduce && has_two_hops,
             begun: false,
             offered: None,
@@ -248,8 +258,9 @@ impl<'a> Run<'a> {
         }
         desk.cursors.clear();
         desk.cursors.extend((0..self.cursors).map(Cursor::at));
-        // The receiver must have finished the message that used this area last. Pairs with `finish`.
-        if self.task.role == Role::Send && self.receipts(self.partner().inbox)[0].load(Acquire) + 1 < self.sequence {
+        // Pairs with `finish`.
+        if self.task.role == Role::Send && self.staging.receipts(self.partner().inbox)[0].load(Acquire) < self.receipts
+        {
             return Ok(false);
         }
         (self.begun, self.moves) = (true, 1);
@@ -264,7 +275,7 @@ impl<'a> Run<'a> {
         if self.task.role == Role::Send {
             self.sign(usize::MAX)?;
             // Pairs with the `post` below.
-            let grant = self.receipts(peer.inbox)[1].load(Acquire);
+            let grant = self.staging.receipts(peer.inbox)[1].load(Acquire);
             if (grant ^ mark) >> 24 != 0 {
                 return Ok(false);
             }
@@ -274,7 +285,13 @@ impl<'a> Run<'a> {
             self.lane = if self.check_signatures(desk, usize::MAX)? { pool.lend() } else { None };
             let Some(lane) = self.lane else { return Ok(false) };
             self.reach.way.slots_at += (lane * Sizes::LANE) as u32;
-            self.post(peer, &self.receipts(peer.outbox)[1], mark | u64::from(self.reach.way.slots_at >> 8), 0, &[])?;
+            self.post(
+                peer,
+                &self.staging.receipts(peer.outbox)[1],
+                mark | u64::from(self.reach.way.slots_at >> 8),
+                0,
+                &[],
+            )?;
         }
         (self.needs_lane, self.moves) = (false, self.moves + 1);
         Ok(true)
@@ -296,8 +313,7 @@ impl<'a> Run<'a> {
     #[inline]
     fn signature_of(&self, position: usize) -> Option<[u64; 4]> {
         // Pairs with `post_signature`: the peer's windows are ready, and it is done with the call before.
-        let theirs = self.signatures(position)[1].each_ref().map(|word| word.load(Acquire));
-        signature::has_arrived(theirs, self.sequence).then_some(theirs)
+        self.signatures(position)[1].read(self.sequence)
     }
 
     /// Whether the signatures of the positions below `end` are in. Fails if one differs.
@@ -318,13 +334,13 @@ impl<'a> Run<'a> {
 
     fn finish(&self) -> Result<()> {
         let role = self.task.role;
-        let has_packets = role == Role::Recv || (role == Role::Collective && !self.staging.writes_back());
+        let has_packets = matches!(role, Role::Recv | Role::Collective) && self.staging.brief_bytes == 0;
         if (self.sequence + 2) % u64::from(WIPE_PERIOD) < 2 && has_packets && self.staging.pool.is_none() {
             self.wipe();
         }
         self.lane.iter().zip(&self.staging.pool).for_each(|(&lane, pool)| pool.take_back(lane));
         if role == Role::Recv {
-            self.post(self.partner(), &self.receipts(self.partner().outbox)[0], self.sequence + 1, 0, &[])?;
+            self.post(self.partner(), &self.staging.receipts(self.partner().outbox)[0], self.sequence + 1, 0, &[])?;
         }
         Ok(())
     }

@@ -1,19 +1,15 @@
 //! The one-hop plan of a small collective among CPUs, where interpreting steps would take much of the time.
 //!
-//! A rank writes its data for each peer and then its signature, which serves as the flag. Up to 32 bytes share the
-//! signature's cache line, so such a call is one exchange of lines, as a barrier is. Over a network, both are one put.
+//! A rank fills a card for each peer, and reads the one from each.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
-
-use super::call::{Call, Kind};
-use super::host::{Advance, Desk, Progress};
-use super::plan::Algorithm;
-use super::reduce::{self, Fold};
-use super::signature;
-use super::staging::Staging;
+use super::card::copy;
+use super::{Advance, Desk, Progress};
+use crate::collective::call::{Call, Kind};
+use crate::collective::plan::Algorithm;
+use crate::collective::reduce::{self, Fold};
+use crate::collective::signature;
+use crate::collective::staging::Staging;
 use crate::device::element::Op;
-use crate::device::plan::Area;
-use crate::transport::Signal;
 use crate::world::Context;
 use crate::{Rank, Result};
 
@@ -51,37 +47,24 @@ impl<'a> Brief<'a> {
         let brief = Self { staging, unsent, call, sequence, signature: signature::of(call, 0), heard: 0 };
         let (me, bytes) = (staging.me, call.bytes());
         for peer in (0..staging.peers.len()).filter(|&peer| peer != me) {
-            let [head, _] = staging.heads(peer, sequence);
+            let [card, _] = staging.cards(peer, sequence);
             if call.flows(me, peer) {
                 // SAFETY: the caller's promise, and the peer is done with this area.
-                unsafe { copy(data_of(head, bytes), call.input_for(peer) as _, bytes) };
+                unsafe { copy(card.data(bytes), call.input_for(peer) as _, bytes) };
             }
-            // SAFETY: the staging keeps the area mapped.
-            for (word, value) in unsafe { &*head }.signature.iter().zip(brief.signature) {
-                // Pairs with the load in `advance`.
-                word.store(value | signature::stamp(sequence), Release);
-            }
+            card.sign(brief.signature, sequence);
         }
         brief
     }
 
-    /// Sends each outbox in one put, whose signal is the word that `advance` reads first.
     #[inline(never)]
     fn send(&self, context: &Context) -> Result<()> {
-        let (Staging { me, peers, on_host, .. }, bytes) = (self.staging, self.call.bytes());
-        let Some(segment) = on_host else { return Ok(()) };
-        for position in (me + 1..peers.len()).chain(0..*me) {
-            crate::fault::Point::Flag.reach();
-            let (peer, [head, _]) = (&peers[position], self.staging.heads(position, self.sequence));
-            let first = head as usize + std::mem::offset_of!(Area, signature);
-            let end = if self.call.flows(*me, position) { data_of(head, bytes) as usize + bytes } else { first + 32 };
-            let at = peer.offset as usize + first - peer.outbox.0;
-            let signal = Signal::set(segment, at, self.signature[0] | signature::stamp(self.sequence));
-            // SAFETY: `start` has filled this part of the outbox.
-            let rest = unsafe { std::slice::from_raw_parts((first + 8) as _, end - first - 8) };
-            context.put_signal(segment, Rank(peer.remote - 1), at + 8, rest, signal)?;
-        }
-        Ok(())
+        let Staging { me, peers, .. } = self.staging;
+        (me + 1..peers.len()).chain(0..*me).try_for_each(|position| {
+            let [card, _] = self.staging.cards(position, self.sequence);
+            let bytes = if self.call.flows(*me, position) { self.call.bytes() } else { 0 };
+            card.send(card.data(bytes).wrapping_add(bytes), self.staging, context, &peers[position])
+        })
     }
 
     /// Folds the `sources` of as many nodes by their binary tree, in the inboxes, until the last two are left.
@@ -107,7 +90,7 @@ impl<'a> Brief<'a> {
         let (call, me, size, bytes) = (self.call, self.staging.me, self.staging.peers.len(), self.call.bytes());
         let source = |rank: usize| match rank == me {
             true => call.input_for(me) as _,
-            false => data_of(self.staging.heads(rank, self.sequence)[1], bytes).cast_const(),
+            false => self.staging.cards(rank, self.sequence)[1].data(bytes).cast_const(),
         };
         if !call.kind.reduces() {
             for rank in (0..size).filter(|&rank| call.flows(rank, me)) {
@@ -147,13 +130,8 @@ impl Advance for Brief<'_> {
         }
         while let Some(way) = self.staging.peers.get(self.heard) {
             if self.heard != self.staging.me {
-                // SAFETY: the staging keeps the area mapped.
-                let head = unsafe { &*self.staging.heads(self.heard, self.sequence)[1] };
-                // Pairs with the stores in `start`, the signal in `send`, or those of a peer in another call.
-                let theirs = head.signature.each_ref().map(|word| word.load(Acquire));
-                if !signature::has_arrived(theirs, self.sequence) {
-                    return Ok(Progress::Stuck);
-                }
+                let [_, card] = self.staging.cards(self.heard, self.sequence);
+                let Some(theirs) = card.read(self.sequence) else { return Ok(Progress::Stuck) };
                 signature::check(self.sequence, (self.staging.me as u32, self.signature), (way.rank, theirs))?;
             }
             self.heard += 1;
@@ -166,27 +144,5 @@ impl Advance for Brief<'_> {
 
     fn unheard(&self) -> Option<Rank> {
         (self.heard != self.staging.me).then_some(Rank(self.heard as u32))
-    }
-}
-
-/// Data lies behind the signature, where a plan has its packets and slots: in the rest of its line if it fits, and else
-/// from the next line on.
-#[inline(always)]
-fn data_of(head: *const Area, bytes: usize) -> *mut u8 {
-    let [end, line] = [size_of::<Area>(), size_of::<Area>().next_multiple_of(64)];
-    head.cast_mut().cast::<u8>().wrapping_add(if end + bytes <= line { end } else { line })
-}
-
-/// A `memmove` that spares the call for one word, since a peer that polls the line may take it away meanwhile.
-#[inline(always)]
-unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match bytes {
-            4 => to.copy_from(from, 4),
-            8 => to.copy_from(from, 8),
-            16 => to.copy_from(from, 16),
-            _ => to.copy_from(from, bytes),
-        }
     }
 }
