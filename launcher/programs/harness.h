@@ -54,16 +54,18 @@ static long nanoseconds(void) {
   return now.tv_sec * 1000000000L + now.tv_nsec;
 }
 
-/* The nanoseconds of a batch on the first process. */
+/* The nanoseconds of a batch on the slowest process. */
 static long batch(long times) {
   static long batches;
-  volatile long *spent = page + 256 + batches++ % 2;
+  volatile long *slowest = page + 256 + batches % 3 * 8;
+  page[256 + ++batches % 3 * 8] = 0;
   meet();
   long start = nanoseconds();
   run(times);
-  if (me == 0) *spent = nanoseconds() - start;
+  const long spent = nanoseconds() - start;
+  for (long seen; (seen = *slowest) < spent;) __sync_bool_compare_and_swap(slowest, seen, spent);
   meet();
-  return *spent;
+  return *slowest;
 }
 
 /* The nanoseconds in which two processes exchange cache lines. A hypervisor moves its cores, and so changes this

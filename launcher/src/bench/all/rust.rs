@@ -98,14 +98,14 @@ fn probe(page: &[AtomicU64], me: usize, turn: &mut u64) -> u128 {
 }
 
 impl Program {
-    /// The nanoseconds of a batch on the first rank.
+    /// The nanoseconds of a batch on the slowest rank.
     fn batch(&mut self, case: &Case, times: usize) -> Result<f64> {
         self.world.barrier()?;
         let start = Instant::now();
         self.run(case, times)?;
         let mut spent = [start.elapsed().as_secs_f64() * 1e9];
         self.world.barrier()?;
-        self.world.broadcast(&mut spent, Rank(0)).and(Ok(spent[0]))
+        self.world.all_reduce_in_place(&mut spent, Op::Max).and(Ok(spent[0]))
     }
 
     /// The checksum of one call's output.
