@@ -13,10 +13,10 @@ use farside::world::Heap;
 fn folds_go_from_the_left_in_rank_order() {
     let combine = |a: u32, b: u32| a.wrapping_mul(31) ^ b;
     let element = |rank: usize, i: usize| (i * 7 + rank * 1_000_003) as u32;
-    ranks::world(&[0, 1, 0], |world| {
+    let check = |world: farside::world::World| {
         let (with, me) = (Communicator::new(world.team(), &Default::default()).unwrap(), world.rank().index());
-        for count in [0, 1, 6, 7, 1365, 1366, 70_001] {
-            for (span, ranks) in [(Span::All, 3), (Span::Inclusive, me + 1), (Span::Exclusive(9), me)] {
+        for count in [0, 1, 6, 7, 1024, 1025, 1365, 1366, 4095, 4096, 70_001, 200_001] {
+            for (span, ranks) in [(Span::All, world.size()), (Span::Inclusive, me + 1), (Span::Exclusive(9), me)] {
                 let mut data: Vec<_> = (0..count).map(|i| element(me, i)).collect();
                 let place = data.as_mut_ptr();
                 // SAFETY: the vector has `count` elements.
@@ -25,7 +25,31 @@ fn folds_go_from_the_left_in_rank_order() {
                 assert!(data.into_iter().eq((0..count).map(expected)), "{span:?} of {count}");
             }
         }
-    });
+    };
+    for nodes in [&[0, 1, 0][..], &[0, 0, 0], &[0, 1, 2], &[0, 1], &[0]] {
+        ranks::world(nodes, check);
+    }
+}
+
+#[test]
+fn folds_whose_counts_differ_are_refused_whichever_way_each_would_go() {
+    for nodes in [[0, 0], [0, 1]] {
+        ranks::world(&nodes, |world| {
+            let (with, me) = (Communicator::new(world.team(), &Default::default()).unwrap(), world.rank().index());
+            for counts in [[1, 100], [100, 101], [100_000, 100], [100, 100]] {
+                let mut data = vec![1u32; counts[me]];
+                let (buffers, what) = ((data.as_ptr(), data.as_mut_ptr()), ((), str::to_owned));
+                // SAFETY: the vector has that many elements.
+                let done = unsafe { scan::fold(&with, what, Span::Inclusive, buffers, None, counts[me], |a, b| a + b) };
+                let is_refused =
+                    matches!(done, Err(Error::Usage(ref text)) if text.contains(&format!("{} u32", counts[0])));
+                assert_eq!(
+                    (is_refused, data[0]),
+                    if counts[0] == counts[1] { (false, 1 + me as u32) } else { (true, 1) }
+                );
+            }
+        });
+    }
 }
 
 #[test]

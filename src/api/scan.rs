@@ -3,10 +3,11 @@
 use std::hash::Hash;
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::ptr::null_mut;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::together::{Exchange, compare, digest, is_wide, unlike};
-use crate::collective::{Call, Kind};
+use crate::collective::{Call, Communicator, Kind};
 use crate::device::element::DataType;
 use crate::world::Segment;
 use crate::{Rank, Result};
@@ -55,7 +56,8 @@ impl<T: Copy> Span<T> {
         }
     }
 
-    /// Writes the results at `indices` for all of `size` members, whose source and destination `buffers` gives.
+    /// Writes the results at `indices` for all of `size` members, whose source and destination `buffers` gives. A
+    /// null destination is left out.
     ///
     /// # Safety
     /// Those are as [`fold`] needs them, and nobody else uses these elements.
@@ -88,15 +90,84 @@ impl<T: Copy> Span<T> {
                     }
                     match self {
                         Self::All => {}
+                        _ if dest.is_null() => {}
                         Self::Inclusive => dest.add(start).copy_from(total, width),
                         Self::Exclusive(_) => dest.add(start).copy_from(before, width),
                     }
                 }
                 if let Self::All = self {
-                    (0..size).for_each(|member| buffers(member).1.add(start).copy_from(total, width));
+                    let dests = (0..size).map(|member| buffers(member).1).filter(|dest| !dest.is_null());
+                    dests.for_each(|dest| dest.add(start).copy_from(total, width));
                 }
             }
         }
+    }
+
+    /// Makes the `check` of a fold's arguments with the source enclosed, and if they are alike, writes the result.
+    ///
+    /// # Safety
+    /// As for [`fold`], and `on` encloses that much.
+    unsafe fn enclose(
+        self,
+        on: &Communicator,
+        check: &Call,
+        (source, dest): (*const T, *mut T),
+        count: usize,
+        combine: &impl Fn(T, T) -> T,
+    ) -> Result<bool> {
+        let (size, me) = (on.team().size(), on.team().rank().index());
+        let (to, needed) = if let Self::All = self { (0..size, size) } else { (me..size, me + 1) };
+        // SAFETY: the caller's promise. Members with the same digest have enclosed as many elements.
+        unsafe {
+            on.run_enclosing(check, (from_raw_parts(source.cast(), count * size_of::<T>()), to), |enclosure| {
+                let all = from_raw_parts(check.output as *const [u64; 4], size);
+                let are_alike = all.iter().all(|theirs| theirs[0] == all[me][0]);
+                let buffers = |member| (enclosure(member).cast(), if member == me { dest } else { null_mut() });
+                self.apply_in_place(needed, buffers, 0..if are_alike { count } else { 0 }, combine);
+                are_alike
+            })
+        }
+    }
+
+    /// A scan in which each member passes its totals on to the next, piece by piece.
+    ///
+    /// # Safety
+    /// As for [`fold`].
+    unsafe fn pass_on(
+        self,
+        with: &impl Exchange,
+        (source, dest): (*const T, *mut T),
+        count: usize,
+        combine: &impl Fn(T, T) -> T,
+    ) -> Result<()> {
+        let (size, me, most) = (with.team().size(), with.team().rank().index(), PIECE_BYTES / size_of::<T>());
+        let mut piece = Vec::<T>::with_capacity(most.min(count));
+        // SAFETY: the caller's promise, and a member reads its piece only once it has received it.
+        unsafe {
+            let message = |kind, peer: usize, data: *const T, width: usize| {
+                let call = Call::new(kind, data as usize, data as usize, width * size_of::<T>(), DataType::U8);
+                with.exchange(Call { root: Rank(peer as u32), ..call })
+            };
+            for start in (0..count).step_by(most) {
+                let (width, piece, own, dest) =
+                    (most.min(count - start), piece.as_mut_ptr(), source.add(start), dest.add(start));
+                if me == 0 {
+                    message(Kind::Send, 1, own, width)?;
+                    self.apply_in_place(1, |_| (own, dest), 0..width, combine);
+                    continue;
+                }
+                message(Kind::Recv, me - 1, piece, width)?;
+                let is_inclusive = matches!(self, Self::Inclusive);
+                for at in 0..width {
+                    let (before, total) = (*piece.add(at), combine(*piece.add(at), *own.add(at)));
+                    (*piece.add(at), *dest.add(at)) = (total, if is_inclusive { total } else { before });
+                }
+                if me + 1 < size {
+                    message(Kind::Send, me + 1, piece, width)?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -135,7 +206,12 @@ pub unsafe fn fold<T: Copy>(
         } else {
             // Signed, so that no other exchange passes for it.
             let (own, all) = (own.as_ptr() as usize, all.as_mut_ptr() as usize);
-            with.exchange(Call::new(Kind::AllGather, own, all, 1 + CHECKED_BYTES / 8, DataType::I64))?;
+            let check = Call::new(Kind::AllGather, own, all, 1 + CHECKED_BYTES / 8, DataType::I64);
+            match with.on_host().filter(|on| !is_tiny && on.encloses(&check, bytes)) {
+                Some(on) if span.enclose(on, &check, (source, dest), count, &combine)? => return Ok(()),
+                Some(_) => {}
+                None => with.exchange(check)?,
+            }
         }
     }
     if all.iter().any(|theirs| theirs[0] != own[0]) {
@@ -185,6 +261,11 @@ pub unsafe fn fold<T: Copy>(
                 dest.add(start).copy_from(rows[me * width..].as_ptr(), width);
             }
             return Ok(());
+        }
+        // That moves half the bytes, but the last member starts only after a piece's way along the line.
+        let is_long = size == 2 || size > 2 && bytes >= size * PIECE_BYTES;
+        if is_long && !matches!(span, Span::All) && with.team().members().iter().all(|member| member.gpu.is_none()) {
+            return span.pass_on(with, (source, dest), count, &combine);
         }
         // Each member folds one slice of a piece for all.
         let most = (PIECE_BYTES / size_of::<T>()).min(count).div_ceil(size).max(1) * size;

@@ -1,6 +1,6 @@
 //! Collectives built on a communicator's own: checked barriers, allocation and a broadcast in one copy.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+use std::hash::{BuildHasher, Hash};
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use crate::collective::{Call, Communicator, Kind, submit};
@@ -20,7 +20,12 @@ pub trait Exchange {
     /// The members.
     fn team(&self) -> &Team;
 
-    /// Does an all-gather, an all-reduce or an all-to-all on host memory.
+    /// The communicator that does it, if this member is on the host.
+    fn on_host(&self) -> Option<&Communicator> {
+        None
+    }
+
+    /// Does an all-gather, an all-reduce, an all-to-all, a send or a receive on host memory.
     ///
     /// # Safety
     /// The CPU can read the call's input and write its output.
@@ -31,6 +36,10 @@ pub trait Exchange {
 impl Exchange for Communicator {
     fn team(&self) -> &Team {
         self.team()
+    }
+
+    fn on_host(&self) -> Option<&Communicator> {
+        Some(self)
     }
 
     unsafe fn exchange(&self, call: Call) -> Result<()> {
@@ -58,6 +67,29 @@ pub fn gather<const N: usize>(with: &impl Exchange, words: [u64; N]) -> Result<V
     Ok(all)
 }
 
+/// A [`gather`] that brings every member's `data` to `read`, if all are short. Else it gives the lengths.
+pub fn gather_short(
+    with: &Communicator,
+    data: &[u8],
+    read: impl FnOnce(&mut dyn Iterator<Item = &[u8]>) -> Result<()>,
+) -> Result<Option<Vec<usize>>> {
+    let (own, mut all) = (data.len(), vec![0; with.team().size()]);
+    let call = Call::new(Kind::AllGather, &raw const own as usize, all.as_mut_ptr() as usize, 1, DataType::U64);
+    // SAFETY: `all` has a word for each member, and each member has enclosed as much as it says.
+    unsafe {
+        if !with.encloses(&call, own) {
+            return with.exchange(call).and(Ok(Some(all)));
+        }
+        with.run_enclosing(&call, (data, 0..all.len()), |enclosure| {
+            if !all.iter().all(|&bytes| with.encloses(&call, bytes)) {
+                return Ok(Some(all));
+            }
+            let mut blocks = all.iter().enumerate().map(|(member, &bytes)| from_raw_parts(enclosure(member), bytes));
+            read(&mut blocks).and(Ok(None))
+        })?
+    }
+}
+
 /// Whether `team` is so large that a member should talk only to a few others.
 pub fn is_wide(team: &Team) -> bool {
     team.size() > MANY && team.members().iter().any(|member| member.node > 0)
@@ -80,7 +112,7 @@ pub fn compare<const N: usize>(with: &impl Exchange, words: [u64; N]) -> Result<
 
 /// Ranks built by different compilers may differ in it, which only sends them the slower way.
 pub fn digest(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
+    foldhash::quality::FixedState::default().hash_one(value)
 }
 
 /// Fails unless the members' `values` are equal.

@@ -129,6 +129,13 @@ SCENARIO(collectives_are_right_at_every_size) {
     CHECK(dest[count - 1] == (me == root ? -1 : (count - 1) * 8 + root + round));
     shmem_int_broadcast(SHMEM_TEAM_WORLD, dest, source, count, root);
     for (int i = 0; i < count; i++) CHECK(dest[i] == i * 8 + root + round);
+    for (int uneven = 0; uneven < 2; uneven++) {
+      int end = 0;
+      shmem_int_collect(SHMEM_TEAM_WORLD, dest, source, uneven ? count / (1 + me % 3) * (me != 3) : count);
+      for (int pe = 0; pe < pes; pe++)
+        for (int i = 0; i < (uneven ? count / (1 + pe % 3) * (pe != 3) : count); i++) CHECK(dest[end++] == i * 8 + pe + round);
+      shmem_barrier_all();
+    }
     dest[count] = -1;
     shmem_int_sum_inscan(SHMEM_TEAM_WORLD, dest, source, count);
     for (int i = 0; i < count; i++) CHECK(dest[i] == (me + 1) * (i * 8 + round) + me * (me + 1) / 2);

@@ -110,15 +110,31 @@ pub fn alltoall(call: &str, who: Who, dest: usize, source: usize, bytes: usize) 
     among(call, who, |me, to| run_symmetric(me, to, Call::new(Kind::AllToAll, source, dest, bytes, DataType::U8)))
 }
 
-/// An all-gather of blocks whose sizes differ: once all know them, each PE puts its own on all, or in a large team
-/// passes on what it has, to few.
+/// An all-gather of blocks whose sizes may differ. Short ones travel with their sizes. Else each PE then puts its own on
+/// all, or in a large team passes on what it has, to few.
 #[inline(never)]
 pub fn collect(call: &str, who: Who, dest: usize, source: usize, bytes: usize) {
     among(call, who, |me, communicator| {
-        let (team, context) = (communicator.team(), me.world.context());
         me.memory.check_readable(source, bytes)?;
-        let sizes = together::gather(communicator, [bytes as u64])?;
-        let ends = sizes.iter().scan(0, |end, [bytes]| Some(*end + *bytes as usize).inspect(|sum| *end = *sum));
+        // SAFETY: it has been checked.
+        let block = if bytes == 0 { &[] } else { unsafe { std::slice::from_raw_parts(source as *const u8, bytes) } };
+        let join = |blocks: &mut dyn Iterator<Item = &[u8]>| {
+            let mut end = dest;
+            for block in blocks.filter(|block| !block.is_empty()) {
+                me.memory.check_writable(dest, end - dest + block.len())?;
+                // SAFETY: likewise.
+                unsafe { (end as *mut u8).copy_from(block.as_ptr(), block.len()) };
+                end += block.len();
+            }
+            Ok(())
+        };
+        let Some(sizes) = together::gather_short(communicator, block, join)? else { return Ok(()) };
+        // Over a network, that needs no round trips to complete the puts.
+        if !communicator.shares_memory() && sizes.iter().all(|&theirs| theirs == bytes) {
+            return run_symmetric(me, communicator, Call::new(Kind::AllGather, source, dest, bytes, DataType::U8));
+        }
+        let (team, context) = (communicator.team(), me.world.context());
+        let ends = sizes.iter().scan(0, |end, bytes| Some(*end + bytes).inspect(|sum| *end = *sum));
         let starts: Vec<_> = std::iter::once(0).chain(ends).collect();
         let (size, own, ranks) = (team.size(), team.rank().index(), team.world_ranks());
         me.memory.check_writable(dest, starts[size])?;

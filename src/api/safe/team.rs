@@ -8,7 +8,7 @@ use super::operand::Buffer;
 use super::world::Shared;
 use crate::api::pe::Channel;
 use crate::api::together::{self, Exchange};
-use crate::collective::{Call, Kind, submit};
+use crate::collective::{Call, Communicator, Kind, submit};
 use crate::device::element::DataType;
 use crate::gpu::{Gpu, OwnedStream, Stream};
 use crate::world::{self, Backoff, Region};
@@ -211,6 +211,10 @@ struct Private<'a>(&'a Team);
 impl Exchange for Private<'_> {
     fn team(&self) -> &world::Team {
         self.0.members()
+    }
+
+    fn on_host(&self) -> Option<&Communicator> {
+        self.0.engine.on_gpu.is_none().then_some(&self.0.engine.channel.communicator)
     }
 
     unsafe fn exchange(&self, call: Call) -> Result<()> {

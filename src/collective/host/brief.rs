@@ -2,7 +2,9 @@
 //!
 //! A rank fills a card for each peer, and reads the one from each.
 
-use super::card::copy;
+use std::ops::Range;
+
+use super::card::{Card, copy};
 use super::{Advance, Desk, Progress};
 use crate::collective::call::{Call, Kind};
 use crate::collective::plan::Algorithm;
@@ -23,6 +25,8 @@ pub(super) struct Brief<'a> {
     signature: [u64; 4],
     /// The ranks below this have been heard from.
     heard: usize,
+    /// The ranks whose cards have an enclosure, and its size.
+    pub enclosed: (Range<usize>, usize),
 }
 
 impl<'a> Brief<'a> {
@@ -44,7 +48,8 @@ impl<'a> Brief<'a> {
     #[inline(always)]
     pub unsafe fn start(staging: &'a Staging, context: &'a Context, call: &'a Call, sequence: u64) -> Self {
         let unsent = (!staging.writes_back()).then_some(context);
-        let brief = Self { staging, unsent, call, sequence, signature: signature::of(call, 0), heard: 0 };
+        let brief =
+            Self { staging, unsent, call, sequence, signature: signature::of(call, 0), heard: 0, enclosed: (0..0, 0) };
         let (me, bytes) = (staging.me, call.bytes());
         for peer in (0..staging.peers.len()).filter(|&peer| peer != me) {
             let [card, _] = staging.cards(peer, sequence);
@@ -63,7 +68,11 @@ impl<'a> Brief<'a> {
         (me + 1..peers.len()).chain(0..*me).try_for_each(|position| {
             let [card, _] = self.staging.cards(position, self.sequence);
             let bytes = if self.call.flows(*me, position) { self.call.bytes() } else { 0 };
-            card.send(card.data(bytes).wrapping_add(bytes), self.staging, context, &peers[position])
+            let end = match &self.enclosed {
+                (to, enclosed @ 1..) if to.contains(&position) => (card.0 + Card::LINE + enclosed) as _,
+                _ => card.data(bytes).wrapping_add(bytes),
+            };
+            card.send(end, self.staging, context, &peers[position])
         })
     }
 

@@ -4,6 +4,7 @@
 
 mod brief;
 mod card;
+mod enclosure;
 mod mailbox;
 mod note;
 mod placed;

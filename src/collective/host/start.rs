@@ -123,7 +123,7 @@ impl Communicator {
     }
 
     #[inline(always)]
-    unsafe fn start_brief<'a>(&'a self, books: &mut Books, call: &'a Call) -> Brief<'a> {
+    pub(super) unsafe fn start_brief<'a>(&'a self, books: &mut Books, call: &'a Call) -> Brief<'a> {
         books.sequences[0] += 1;
         // SAFETY: the caller's promise.
         unsafe { Brief::start(&self.staging, &self.context, call, books.sequences[0] - 1) }
