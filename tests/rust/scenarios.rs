@@ -67,6 +67,25 @@ pub fn non_blocking(world: &World) -> Result<()> {
     let mut get = data.on(next).via(&context).start_get(0, buffer)?;
     context.quiet()?;
     assert!(get.is_done() && get.wait()? == pattern(me, LEN));
+
+    let gets = (0..5000).map(|at| data.on(next).start_get(at, vec![0; 1 + at % 3])).collect::<Result<Vec<_>>>()?;
+    let expected = pattern(me, LEN);
+    for (at, get) in gets.into_iter().enumerate().rev() {
+        assert_eq!(get.wait()?, expected[at..][..1 + at % 3]);
+    }
+    let mut get = data.on(next).start_get(0, vec![0; LEN])?;
+    while !get.is_done() {
+        std::thread::yield_now();
+    }
+    assert!(get.wait()? == expected);
+    // Its context completes a get that outlives it, and a put of this size is the thread's.
+    let get = data.on(next).via(&context).start_get(LEN, vec![0; LEN])?;
+    drop(context);
+    assert!(get.wait()? == expected);
+    world.barrier()?;
+    drop(data.on(next).start_put(0, pattern(next, 3 * LEN))?);
+    world.barrier()?;
+    assert!(data.local().to_vec()? == pattern(me, 3 * LEN));
     world.barrier()
 }
 

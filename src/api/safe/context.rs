@@ -1,8 +1,11 @@
 //! Contexts, and the ways to memory that the CPU cannot address.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::pending::Worker;
+use parking_lot::Mutex;
+
+use super::worker::Worker;
 use super::world::Shared;
 use crate::api::on_stream::Target;
 use crate::api::pe::Pe;
@@ -48,31 +51,31 @@ impl std::fmt::Debug for Context {
 
 /// A context without its world, which holds the default one.
 pub(super) struct Lane {
-    pub worker: Worker,
     pub route: Arc<Route>,
 }
 
 impl Lane {
     pub fn new(pe: &Arc<Pe>) -> Self {
-        Self { worker: Worker::default(), route: Arc::new(Route { context: pe.world().context(), pe: pe.clone() }) }
+        let (worker, gets, any_gets) = Default::default();
+        Self { route: Arc::new(Route { worker, context: pe.world().context(), gets, any_gets, pe: pe.clone() }) }
     }
 
     #[inline]
     pub fn fence(&self) -> Result<()> {
-        self.worker.drain();
+        self.route.drain();
         self.route.context.fence()
     }
 
     #[inline]
     pub fn quiet(&self) -> Result<()> {
         let _span = Span::call("quiet");
-        self.worker.drain();
+        self.route.drain();
         self.route.context.quiet()
     }
 
     #[inline]
     pub fn quiet_before_barrier(&self) -> Result<()> {
-        self.worker.drain();
+        self.route.drain();
         self.route.context.quiet_before_barrier()
     }
 }
@@ -83,9 +86,18 @@ impl Drop for Lane {
     }
 }
 
-/// Reaches any rank's heap. Offsets are in bytes.
+/// Takes the outcome of a get, and owns its buffer until then.
+type Done = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// The most gets that are under way. One more first completes them.
+const MAX_GETS: usize = 4096;
+
+/// Reaches any rank's heap. Offsets are in bytes. Its lane completes its gets before it goes.
 pub(super) struct Route {
+    pub worker: Worker,
     pub context: transport::Context,
+    gets: Mutex<Vec<(Rank, Done)>>,
+    any_gets: AtomicBool,
     pe: Arc<Pe>,
 }
 
@@ -111,6 +123,58 @@ impl Route {
     pub fn get(&self, rank: Rank, offset: usize, data: &mut [u8]) -> Result<()> {
         let _span = Span::call("get");
         self.context.get(&**self.pe.heap().segment(), rank, offset, data)
+    }
+
+    /// Whether `rank` exists, and is reached over a network.
+    pub fn is_far(&self, rank: Rank) -> bool {
+        rank.index() < self.pe.all().size() && self.pe.heap().segment().mapped(rank).is_none()
+    }
+
+    /// Asks such a rank for `data`.
+    ///
+    /// # Safety
+    /// `data` is writable and otherwise unused for as long as `done` lives.
+    pub unsafe fn start_get(&self, rank: Rank, offset: usize, data: *mut [u8], done: Done) -> Result<()> {
+        let _span = Span::call("get");
+        // SAFETY: the caller's promise, and `settle` keeps `done` until a quiet has returned.
+        unsafe { self.context.start_get(&**self.pe.heap().segment(), rank, offset, data) }?;
+        let mut gets = self.gets.lock();
+        gets.push((rank, done));
+        self.any_gets.store(true, Ordering::Relaxed);
+        if gets.len() > MAX_GETS {
+            drop(gets);
+            self.settle(None);
+        }
+        Ok(())
+    }
+
+    /// Completes the gets from one rank, or from all.
+    pub fn settle(&self, only: Option<Rank>) {
+        // Held throughout, so that another thread's quiet does not return before these are done.
+        let gets = &mut *self.gets.lock();
+        let chosen = |rank: &Rank| only.is_none_or(|only| only == *rank);
+        let mut ranks: Vec<_> = gets.iter().map(|(rank, _)| *rank).filter(chosen).collect();
+        ranks.dedup();
+        let outcome = self.context.quiet_on(&ranks);
+        gets.extract_if(.., |(rank, _)| chosen(rank)).for_each(|(_, done)| done(outcome.clone()));
+        // Pairs with the load in `drain`.
+        self.any_gets.store(!gets.is_empty(), Ordering::Release);
+    }
+
+    /// Has the worker do that, or does it here if no thread can be started.
+    pub fn settle_later(self: Arc<Self>, rank: Rank) {
+        let route = self.clone();
+        self.worker.add(Box::new(move || route.settle(Some(rank)))).unwrap_or_else(|_| self.settle(Some(rank)));
+    }
+
+    /// Waits for the non-blocking calls so far.
+    #[inline]
+    fn drain(&self) {
+        self.worker.drain();
+        // Pairs with the store in `settle`, which another thread may have run.
+        if self.any_gets.load(Ordering::Acquire) {
+            self.settle(None);
+        }
     }
 
     /// Gives the word's old value, if `fetch` is set.

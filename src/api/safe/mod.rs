@@ -11,6 +11,7 @@ mod operand;
 mod pending;
 mod symmetric;
 mod team;
+mod worker;
 mod world;
 
 pub use self::builder::Builder;

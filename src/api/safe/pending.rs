@@ -1,15 +1,16 @@
 //! Non-blocking transfers. Each owns its buffer, so they need no unsafe code and no destructor has to run.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, Sender, channel, sync_channel};
-use std::thread::JoinHandle;
+use std::sync::mpsc::{Receiver, sync_channel};
+use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use parking_lot::Mutex;
 
 use super::context::Route;
 use super::{Signal, Slice};
-use crate::{Error, Result};
+use crate::{Error, Rank, Result};
+
+/// A network takes a put of less than this sooner than a thread wakes.
+const HANDED_OVER: usize = 256 << 10;
 
 /// A transfer under way, which owns its buffer until [`wait`](Self::wait) gives it back.
 ///
@@ -50,35 +51,51 @@ pub struct Pending<T>(State<T>);
 #[derive(Debug)]
 enum State<T> {
     Done(Result<Vec<T>>),
-    Queued(Receiver<Result<Vec<T>>>),
+    /// With the way to a rank whose answers nobody has been asked to await.
+    Queued(Receiver<Result<Vec<T>>>, Option<(Weak<Route>, Rank)>),
 }
 
 impl<T> Pending<T> {
-    /// Whether [`wait`](Self::wait) would return at once.
+    /// Whether [`wait`](Self::wait) would return at once. Asked again and again, it becomes true.
     pub fn is_done(&mut self) -> bool {
-        if let State::Queued(outcome) = &self.0 {
-            let Ok(outcome) = outcome.try_recv() else { return false };
+        if let State::Queued(outcome, unawaited) = &mut self.0 {
+            let Ok(outcome) = outcome.try_recv() else {
+                let way = unawaited.take().and_then(|(route, rank)| Some((route.upgrade()?, rank)));
+                way.into_iter().for_each(|(route, rank)| route.settle_later(rank));
+                return false;
+            };
             self.0 = State::Done(outcome);
         }
         true
     }
 
     /// Waits until a get has filled the buffer, or a put has no more use for it, and gives it back.
+    #[inline]
     pub fn wait(self) -> Result<Vec<T>> {
         match self.0 {
             State::Done(outcome) => outcome,
-            State::Queued(outcome) => outcome.recv().map_err(Error::cannot("finish a transfer"))?,
+            State::Queued(outcome, unawaited) => receive(outcome, unawaited),
         }
     }
 }
 
-/// Non-blocking forms. A copy to or from mapped host memory is made at once; all others by a thread of the context, in
-/// the order of their starts.
+#[inline(never)]
+fn receive<T>(outcome: Receiver<Result<T>>, unawaited: Option<(Weak<Route>, Rank)>) -> Result<T> {
+    outcome.try_recv().unwrap_or_else(|_| {
+        unawaited
+            .into_iter()
+            .for_each(|(route, rank)| route.upgrade().iter().for_each(|route| route.settle(Some(rank))));
+        outcome.recv().map_err(Error::cannot("finish a transfer"))?
+    })
+}
+
+/// Non-blocking forms, which only a fence or a quiet orders. A copy to or from mapped host memory is made at once, and a
+/// network is handed gets and small puts at once. A thread of the context does the others.
 impl<T: Pod + Send> Slice<'_, T> {
     /// Starts a [`put`](Self::put).
     #[inline]
     pub fn start_put(self, at: usize, data: Vec<T>) -> Result<Pending<T>> {
-        if self.is_mapped() {
+        if self.is_quick(&data) {
             return self.put(at, &data).map(|()| Pending(State::Done(Ok(data))));
         }
         let (rank, offset) = (self.rank, self.locate(at, data.len())?);
@@ -88,7 +105,7 @@ impl<T: Pod + Send> Slice<'_, T> {
     /// Starts a [`put_signal`](Self::put_signal).
     #[inline]
     pub fn start_put_signal(self, at: usize, data: Vec<T>, signal: Signal) -> Result<Pending<T>> {
-        if self.is_mapped() {
+        if self.is_quick(&data) {
             return self.put_signal(at, &data, signal).map(|()| Pending(State::Done(Ok(data))));
         }
         let (rank, offset, signal) = (self.rank, self.locate(at, data.len())?, signal.locate(self)?);
@@ -102,7 +119,24 @@ impl<T: Pod + Send> Slice<'_, T> {
             return self.get(at, &mut data).map(|()| Pending(State::Done(Ok(data))));
         }
         let (rank, offset) = (self.rank, self.locate(at, data.len())?);
+        if self.lane.route.is_far(rank) {
+            return self.ask(offset, data);
+        }
         self.start(data, move |route, data| route.get(rank, offset, cast_slice_mut(data)))
+    }
+
+    #[inline]
+    fn is_quick(self, data: &[T]) -> bool {
+        self.is_mapped() || size_of_val(data) < HANDED_OVER && self.lane.route.is_far(self.rank)
+    }
+
+    fn ask(self, offset: usize, mut data: Vec<T>) -> Result<Pending<T>> {
+        let (route, (sender, outcome)) = (&self.lane.route, sync_channel(1));
+        let place: *mut [u8] = cast_slice_mut(&mut data);
+        let done = Box::new(move |result: Result<()>| _ = sender.send(result.and(Ok(data))));
+        // SAFETY: `done` owns the elements.
+        unsafe { route.start_get(self.rank, offset, place, done) }?;
+        Ok(Pending(State::Queued(outcome, Some((Arc::downgrade(route), self.rank)))))
     }
 
     fn start(
@@ -112,63 +146,7 @@ impl<T: Pod + Send> Slice<'_, T> {
     ) -> Result<Pending<T>> {
         self.check_rank()?;
         let (route, (sender, outcome)) = (self.lane.route.clone(), sync_channel(1));
-        self.lane.worker.add(Box::new(move || _ = sender.send(transfer(&route, &mut data).and(Ok(data)))))?;
-        Ok(Pending(State::Queued(outcome)))
-    }
-}
-
-type Job = Box<dyn FnOnce() + Send>;
-
-/// A thread, started on first use, that does jobs in order.
-#[derive(Default)]
-pub(super) struct Worker {
-    thread: Mutex<Option<(Sender<Job>, JoinHandle<()>)>>,
-    added: AtomicU64,
-    /// How many of those are known to be done.
-    drained: AtomicU64,
-}
-
-impl Worker {
-    fn add(&self, job: Job) -> Result<()> {
-        let mut thread = self.thread.lock();
-        let (jobs, _) = match &mut *thread {
-            Some(thread) => thread,
-            none => {
-                let (sender, jobs) = channel::<Job>();
-                let work = move || jobs.into_iter().for_each(|job| job());
-                none.insert((sender, crate::bootstrap::spawn("farside-copy", work)?))
-            }
-        };
-        self.added.fetch_add(1, Ordering::Relaxed);
-        jobs.send(job).map_err(Error::cannot("start a transfer"))
-    }
-
-    /// Waits for the jobs so far.
-    #[inline]
-    pub fn drain(&self) {
-        // Pairs with the release in `await_jobs`, which another thread may have run.
-        if self.drained.load(Ordering::Acquire) != self.added.load(Ordering::Relaxed) {
-            self.await_jobs();
-        }
-    }
-
-    fn await_jobs(&self) {
-        let (sender, ended) = channel::<()>();
-        let added = self.thread.lock().as_ref().map_or(0, |(jobs, _)| {
-            _ = jobs.send(Box::new(|| drop(sender)));
-            self.added.load(Ordering::Relaxed)
-        });
-        _ = ended.recv();
-        // Pairs with the load in `drain`.
-        self.drained.fetch_max(added, Ordering::Release);
-    }
-}
-
-impl Drop for Worker {
-    fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.thread.get_mut().take() {
-            drop(jobs);
-            _ = thread.join();
-        }
+        self.lane.route.worker.add(Box::new(move || _ = sender.send(transfer(&route, &mut data).and(Ok(data)))))?;
+        Ok(Pending(State::Queued(outcome, None)))
     }
 }
