@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
 use nix::errno::Errno;
@@ -14,6 +14,7 @@ use nix::sys::socket;
 use parking_lot::Mutex;
 use serde::Serialize;
 
+use super::bursts::Bursts;
 use super::frame::{self, Inbox, Keeper, LARGE, MAX_HEAD, Outbox};
 use super::handshake::{Handshake, Identity, STEP, Stranger};
 use super::message::{Message, encode};
@@ -22,8 +23,7 @@ use super::stream::{self, DESCRIPTORS};
 use crate::{Rank, Result};
 
 const BOTH: Interest = Interest::READABLE.add(Interest::WRITABLE);
-/// After this many unhurried frames in a row, further ones are gathered into writes of up to `BATCH` bytes.
-const BURST: u32 = 4;
+/// Frames are gathered into writes of up to this many bytes.
 const BATCH: usize = 60 << 10;
 
 /// How soon a frame must leave.
@@ -131,6 +131,7 @@ struct Outgoing {
     broken: Option<Errno>,
     /// If the last frame may take more records: its key, and the bytes that wait before it.
     open: Option<(u32, usize)>,
+    bursts: Bursts,
 }
 
 impl Outgoing {
@@ -264,10 +265,11 @@ impl Link {
         }
         let out = &mut *self.outgoing.lock();
         let Some(socket) = &out.socket else { return Ok(0) };
-        let burst = if haste == Haste::Soon { self.burst.load(Ordering::Relaxed).saturating_add(1) } else { 0 };
-        self.burst.store(burst, Ordering::Relaxed);
+        let before = self.burst.load(Ordering::Relaxed);
+        self.burst.store(if haste == Haste::Soon { before.saturating_add(1) } else { 0 }, Ordering::Relaxed);
         out.open = None;
-        let mut gather = (haste == Haste::Held || burst > BURST) && out.frames.waiting() + bytes < BATCH;
+        let mut gather = out.bursts.may_wait(haste, before, out.frames.waiting() > 0, Instant::now)
+            && out.frames.waiting() + bytes < BATCH;
         if gather && haste == Haste::Soon && out.frames.waiting() == 0 {
             // Registering again gives the event loop an event, and so it flushes.
             gather = self.registry.reregister(&mut SourceFd(&socket.raw()), Token(self.token), BOTH).is_ok();

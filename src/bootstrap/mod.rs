@@ -1,5 +1,6 @@
 //! Finding the other ranks, and the authenticated connections between them.
 
+mod bursts;
 mod frame;
 mod handshake;
 mod id;
