@@ -406,6 +406,37 @@ fn small_sends_finish_before_their_receives_are_posted() {
 }
 
 #[test]
+fn small_and_large_messages_of_cpus_keep_their_order_however_far_the_sender_is_ahead() {
+    for (nodes, seed) in [[0, 0], [0, 1]].iter().flat_map(|nodes| (0..3).map(move |seed| (nodes, seed))) {
+        Setup::host(nodes).run(|member| {
+            let (comm, mut random) = (member.communicator(&Options::default()), fastrand::Rng::with_seed(seed));
+            let mut own = fastrand::Rng::with_seed(seed + member.rank as u64);
+            let sizes = [1, 8, 32, 33, 5000, 33_535, 33_536, 65_535, 65_536, 700_000];
+            let mut sizes = std::iter::repeat_with(|| sizes[random.usize(..[3, 6, 10][seed as usize])])
+                .take(300)
+                .zip(0..)
+                .peekable();
+            while sizes.peek().is_some() {
+                member.reset();
+                let data = |(count, seed)| reference::input(DataType::U8, count, seed);
+                let group: Vec<_> = sizes.by_ref().take(own.usize(1..12)).map(data).collect();
+                let call = |data: &Vec<u8>| {
+                    let place = member.store(&if member.rank == 0 { data.clone() } else { vec![0; data.len()] }, 1);
+                    let kind = [Kind::Send, Kind::Recv][member.rank];
+                    Call {
+                        root: Rank(1 - member.rank as u32),
+                        ..Call::new(kind, place, place, data.len(), DataType::U8)
+                    }
+                };
+                let calls: Vec<_> = group.iter().map(call).collect();
+                member.submit(&comm, &calls).unwrap();
+                assert!(calls.iter().zip(&group).all(|(call, data)| member.load(call.output, data.len()) == *data));
+            }
+        });
+    }
+}
+
+#[test]
 fn results_stay_right_while_packet_tags_wrap() {
     everywhere(2, |member| {
         let comm =
@@ -453,11 +484,13 @@ fn a_small_mismatch_of_type_kind_root_or_message_gives_both_sides() {
         ([0, 1].map(|root| call(Kind::Broadcast, 1, f32, root)), ["with root 0", "with root 1"]),
         ([call(Kind::Send, 8, f32, 1), call(Kind::Recv, 9, f32, 0)], ["a send of 8 f32", "a receive of 9 f32"]),
         ([call(Kind::Send, 8, bf16, 1), call(Kind::Recv, 4, f32, 0)], ["a send of 8 bf16", "a receive of 4 f32"]),
+        ([call(Kind::Send, 8, f32, 1), call(Kind::Recv, 20_000, f32, 0)], ["a send of 8 f32", "a receive of 20000"]),
+        ([call(Kind::Send, 20_000, f32, 1), call(Kind::Recv, 8, f32, 0)], ["a send of 20000", "a receive of 8 f32"]),
     ];
     let check = |setup: Setup| {
         for (calls, words) in cases {
             setup.run(|member| {
-                let (comm, buffer) = (member.communicator(&Options::default()), member.store(&[0; 64], 0));
+                let (comm, buffer) = (member.communicator(&Options::default()), member.store(&[0; 80_000], 0));
                 member.meet();
                 let sent = member.submit(&comm, &[Call { input: buffer, output: buffer, ..calls[member.rank] }]);
                 // A small send is over before its receive has looked at it.

@@ -25,8 +25,6 @@ const AREAS: usize = 2 * (PAIR_RING as usize + 1);
 const SPARE: usize = 7 << 18;
 /// In a tiered team, that state for each rank: its mailbox, two tallies and its pieces.
 const STATE_FOR_EACH: usize = 208;
-/// The rounds that CPUs keep under way over a network. One thread runs them all, so more only take more cache.
-const HOST_ROUNDS: usize = 2;
 /// Over a network, a block of this size no longer gains by sharing a put with its signature, as it is copied for that.
 const FAR_BRIEF: usize = 16 << 10;
 /// How many cards a pair's messages go round.
@@ -85,7 +83,8 @@ impl Staging {
         let fabric = if layout.nodes().len() > 1 { Fabric::Network } else { within };
         let (blocks, tuning) = (all.iter().map(|member| member.1).min().unwrap_or(blocks), all[0].2);
         let gpus = members.iter().filter(|member| member.gpu.is_some()).count();
-        let mut planner = Planner::new(fabric, size, if gpus == 0 { blocks.min(HOST_ROUNDS) } else { blocks }, tuning);
+        let planner = Planner::new(fabric, size, blocks, tuning);
+        let mut planner = if gpus == 0 { planner.for_cpus() } else { planner };
         let mut pool = None;
         if layout.is_tiered() {
             let tiers = Tiers::new(&layout)?;

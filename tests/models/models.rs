@@ -143,6 +143,27 @@ fn a_messages_area_is_reused_once_the_receiver_has_finished_the_last_but_one() {
     });
 }
 
+/// Two cards, and a receipt for every second note.
+#[test]
+fn a_notes_card_is_reused_once_a_receipt_covers_it() {
+    check(&["signed", "receipt"], &["count"], |(cards, receipt): &([Slot; 2], AtomicU64), me, weak| {
+        for number in 0..3 {
+            let card = &cards[number as usize % 2];
+            if me == 0 {
+                weak.wait("receipt", receipt, |finished| finished + 2 + u64::from(weak.0 == "count") > number);
+                card.data.write(number);
+                weak.post("signed", &card.arrived, number + 1);
+            } else {
+                weak.wait("signed", &card.arrived, |stamp| stamp > number);
+                assert_eq!(card.data.read(), number);
+                if number % 2 == 1 {
+                    weak.post("receipt", receipt, number + 1);
+                }
+            }
+        }
+    });
+}
+
 /// The receiver reads what an earlier sender left in the lane, and then grants the lane to the next.
 #[test]
 fn a_lane_is_written_only_after_its_grant() {
