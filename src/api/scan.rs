@@ -243,7 +243,7 @@ pub unsafe fn fold<T: Copy>(
         // SAFETY: each member has promised its buffers until the barrier, which has none, and the shares are apart.
         unsafe {
             span.apply_in_place(size, buffers, me * share..count.min((me + 1) * share), &combine);
-            return with.exchange(Call::new(Kind::Barrier, 0, 0, 0, DataType::U8));
+            return with.exchange(Call::BARRIER);
         }
     }
     let call = |kind, input: *const T, output: *mut T, count: usize| {

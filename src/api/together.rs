@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hash};
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use crate::collective::{Call, Communicator, Kind, submit};
+use crate::collective::{Call, Communicator, Kind};
 use crate::device::element::{DataType, Op};
 use crate::gpu::Stream;
 use crate::world::{Context, Heap, Team};
@@ -45,15 +45,15 @@ impl Exchange for Communicator {
     unsafe fn exchange(&self, call: Call) -> Result<()> {
         assert!(self.team().world().place().gpu().is_none(), "a GPU's communicator takes no host memory");
         // SAFETY: the caller's promise, and on the host the call is done on return.
-        unsafe { submit(&[(self, call, Stream::NULL)]) }
+        unsafe { self.submit(&call, Stream::NULL) }
     }
 }
 
 /// The collective, or a barrier in place of an empty one. A communicator drops that, and so would not notice a member
 /// with a longer one.
 #[inline(always)]
-pub fn unless_empty(call: Call) -> Call {
-    if call.count == 0 { Call::new(Kind::Barrier, 0, 0, 0, DataType::U8) } else { call }
+pub fn unless_empty(call: &Call) -> &Call {
+    if call.count == 0 { &Call::BARRIER } else { call }
 }
 
 /// Every member's `words`. A barrier.
@@ -200,6 +200,6 @@ pub unsafe fn pull(
                 context.put(segment as u32, team.world_rank(rank), offset as usize + pulled, end)?;
             }
         }
-        submit(&[(with, Call::new(Kind::Barrier, 0, 0, 0, DataType::U8), Stream::NULL)]).and(Ok(true))
+        with.submit(&Call::BARRIER, Stream::NULL).and(Ok(true))
     }
 }

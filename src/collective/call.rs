@@ -146,15 +146,18 @@ pub struct Call {
 }
 
 impl Call {
+    /// A barrier.
+    pub const BARRIER: Self = Self::new(Kind::Barrier, 0, 0, 0, DataType::U8);
+
     /// A call that sums, has rank 0 as its root and no bias.
-    pub fn new(kind: Kind, input: usize, output: usize, count: usize, datatype: DataType) -> Self {
+    pub const fn new(kind: Kind, input: usize, output: usize, count: usize, datatype: DataType) -> Self {
         Self {
             kind,
             input,
             output,
             count,
             datatype,
-            reduction: Op::Sum.into(),
+            reduction: Reduction { op: Op::Sum, factor: Factor::Bits(0) },
             root: Rank(0),
             bias: 0,
             is_inner: false,

@@ -161,7 +161,8 @@ impl Communicator {
     pub fn check(&self, call: &Call, stream: Stream) -> Result<()> {
         // Among CPUs, the search for what is wrong would take a good part of a small call's time.
         let size = self.staging.layout.size();
-        let is_plain = self.shares_memory() && call.input != 0 && call.output != 0 && call.op() != Op::PreMulSum;
+        let has_buffers = (call.input != 0 || call.kind == Kind::Recv) && (call.output != 0 || call.kind == Kind::Send);
+        let is_plain = self.staging.brief_bytes > 0 && has_buffers && call.op() != Op::PreMulSum;
         let fits = call.root.index() < size && call.bytes().saturating_mul(size) <= MAX_BYTES;
         if is_plain && fits { Ok(()) } else { self.examine(call, stream) }
     }

@@ -213,8 +213,9 @@ impl Planner {
     /// For a team without GPUs. Over a network one thread runs all rounds, so more than two under way only take more
     /// cache, and each costs it a write to every peer.
     pub fn for_cpus(self) -> Self {
-        let least = if self.costs.shared { 4 * self.costs.least } else { self.costs.least };
-        Self { blocks: self.blocks.min(2), costs: Costs { least, ..self.costs }, ..self }
+        let Costs { least, step, shared, .. } = self.costs;
+        let costs = if shared { Costs { least: 4 * least, step: 2 * step, ..self.costs } } else { self.costs };
+        Self { blocks: self.blocks.min(2), costs, ..self }
     }
 
     /// The fastest plan for blocks of `bytes`. `windowed` says whether a window plan is possible.

@@ -20,16 +20,24 @@ pub type Request<'a> = (&'a Communicator, Call, Stream);
 ///
 /// # Safety
 /// Each call's memory is valid, and nothing else uses it, until the call has run.
-#[inline]
 pub unsafe fn submit(group: &[Request]) -> Result<()> {
-    if let [(communicator, call, _)] = group
-        && (communicator.is_brief(call) && !crate::events::is_on())
-    {
-        // SAFETY: the caller's promise.
-        return unsafe { communicator.run_brief(call) };
-    }
     // SAFETY: the caller's promise.
-    unsafe { submit_any(group) }
+    unsafe {
+        if let [(communicator, call, stream)] = group { communicator.submit(call, *stream) } else { submit_any(group) }
+    }
+}
+
+impl Communicator {
+    /// [`submit`] for one call. It spares a small one the copy into a group, which stalls on the stores that built it.
+    ///
+    /// # Safety
+    /// As there.
+    #[inline(always)]
+    pub unsafe fn submit(&self, call: &Call, stream: Stream) -> Result<()> {
+        let is_brief = self.is_brief(call) && !crate::events::is_on();
+        // SAFETY: the caller's promise.
+        unsafe { if is_brief { self.run_brief(call) } else { submit_any(&[(self, *call, stream)]) } }
+    }
 }
 
 unsafe fn submit_any(group: &[Request]) -> Result<()> {

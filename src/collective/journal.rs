@@ -137,7 +137,10 @@ pub(super) fn recorded<'a>(
         communicator.journal.0.record(Entry::of(call), !std::ptr::eq(before, communicator));
         before = communicator;
     }
-    run().inspect_err(|_| group.for_each(|(on, _)| on.journal.0.void.store(true, Relaxed)))
+    // Not `inspect_err`, whose copy of the result stalls on the store of its tag.
+    let Err(error) = run() else { return Ok(()) };
+    group.for_each(|(on, _)| on.journal.0.void.store(true, Relaxed));
+    Err(error)
 }
 
 impl Communicator {

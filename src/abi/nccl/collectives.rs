@@ -68,7 +68,7 @@ pub(super) unsafe fn call(kind: Kind, arguments: Arguments, comm: Handle, stream
             .inspect(|program| tracing::info!(target: "COLL", "rank {rank}: by MSCCL algorithm {:?}", program.name));
     }
     // SAFETY: the caller's promise.
-    unsafe { group::enqueue(&comm, call, stream) }
+    unsafe { group::enqueue(&comm, &call, stream) }
 }
 
 fn reduction(comm: &Comm, op: c_int, datatype: DataType) -> Result<Reduction> {
@@ -138,7 +138,7 @@ unsafe fn all_to_all_v(send: Side, recv: Side, datatype: c_int, comm: Handle, st
     let calls = Rank::all(size).flat_map(|peer| [message(Kind::Send, send, peer), message(Kind::Recv, recv, peer)]);
     calls.clone().try_for_each(|call| communicator.check(&call?, stream))?;
     // SAFETY: the caller's promise.
-    group::together(|| calls.into_iter().try_for_each(|call| unsafe { group::enqueue(&comm, call?, stream) }))
+    group::together(|| calls.into_iter().try_for_each(|call| unsafe { group::enqueue(&comm, &call?, stream) }))
 }
 
 macro_rules! all_to_all_v {

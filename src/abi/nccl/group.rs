@@ -125,6 +125,7 @@ pub fn is_open() -> bool {
 }
 
 /// Checks that `comm` takes work. If not, the thread's group cannot end in success either.
+#[inline]
 pub fn usable(comm: &Comm) -> Result<&Communicator> {
     comm.usable().inspect_err(|error| {
         if is_open() && !matches!(error, Error::Argument(_)) {
@@ -137,18 +138,19 @@ pub fn usable(comm: &Comm) -> Result<&Communicator> {
 ///
 /// # Safety
 /// The call's buffers are valid until it has run.
-pub unsafe fn enqueue(comm: &Arc<Comm>, call: Call, stream: Stream) -> Result<()> {
+#[inline(always)]
+pub unsafe fn enqueue(comm: &Arc<Comm>, call: &Call, stream: Stream) -> Result<()> {
     let communicator = comm.opened()?;
     if !is_open() {
         // SAFETY: the caller's promise.
-        return unsafe { submit(&[(communicator, call, stream)]) };
+        return unsafe { communicator.submit(call, stream) };
     }
     GROUP.with_borrow_mut(|group| {
         if !group.held.last().is_some_and(|last| Arc::ptr_eq(last, comm)) {
             group.held.push(comm.clone());
         }
         // SAFETY: `held` keeps the communicator in place for as long as `calls` has it.
-        group.calls.push((unsafe { &*std::ptr::from_ref(communicator) }, call, stream));
+        group.calls.push((unsafe { &*std::ptr::from_ref(communicator) }, *call, stream));
     });
     Ok(())
 }

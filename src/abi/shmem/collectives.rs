@@ -9,7 +9,7 @@ use super::number::Number;
 use super::teams::{TeamHandle, no_such_pe};
 use crate::api::scan::{self, Span};
 use crate::api::together;
-use crate::collective::{Call, Communicator, Kind, submit};
+use crate::collective::{Call, Communicator, Kind};
 use crate::device::element::{DataType, Op};
 use crate::gpu::Stream;
 use crate::{Error, Rank, Result};
@@ -40,14 +40,14 @@ fn among(call: &str, who: Who, body: impl FnOnce(&Pe, &Communicator) -> Result<(
 
 /// Runs a call whose buffers are valid.
 #[inline(always)]
-unsafe fn run(communicator: &Communicator, call: Call) -> Result<()> {
+unsafe fn run(communicator: &Communicator, call: &Call) -> Result<()> {
     // SAFETY: the caller's promise; on the host it is done on return.
-    unsafe { submit(&[(communicator, together::unless_empty(call), Stream::NULL)]) }
+    unsafe { communicator.submit(together::unless_empty(call), Stream::NULL) }
 }
 
 /// Runs a call whose buffers must be symmetric.
 #[inline(always)]
-fn run_symmetric(me: &Pe, communicator: &Communicator, call: Call) -> Result<()> {
+fn run_symmetric(me: &Pe, communicator: &Communicator, call: &Call) -> Result<()> {
     let team = communicator.team();
     let [inputs, outputs] = call.kind.blocks(team.size(), call.root == team.rank());
     me.memory.check_readable(call.input, inputs.saturating_mul(call.bytes()))?;
@@ -58,7 +58,7 @@ fn run_symmetric(me: &Pe, communicator: &Communicator, call: Call) -> Result<()>
 
 fn meet(communicator: &Communicator) -> Result<()> {
     // SAFETY: it has no buffers.
-    unsafe { run(communicator, Call::new(Kind::Barrier, 0, 0, 0, DataType::U8)) }
+    unsafe { run(communicator, &Call::BARRIER) }
 }
 
 /// Waits for the others, after completing the default context's operations if `quiet`.
@@ -95,19 +95,19 @@ pub fn broadcast(call: &str, who: Who, dest: usize, source: usize, bytes: usize,
                 }
             }
             let output = if keeps { source } else { dest };
-            run(communicator, Call { root, ..Call::new(Kind::Broadcast, source, output, bytes, DataType::U8) })
+            run(communicator, &Call { root, ..Call::new(Kind::Broadcast, source, output, bytes, DataType::U8) })
         }
     })
 }
 
 #[inline(never)]
 pub fn fcollect(call: &str, who: Who, dest: usize, source: usize, bytes: usize) {
-    among(call, who, |me, to| run_symmetric(me, to, Call::new(Kind::AllGather, source, dest, bytes, DataType::U8)))
+    among(call, who, |me, to| run_symmetric(me, to, &Call::new(Kind::AllGather, source, dest, bytes, DataType::U8)))
 }
 
 #[inline(never)]
 pub fn alltoall(call: &str, who: Who, dest: usize, source: usize, bytes: usize) {
-    among(call, who, |me, to| run_symmetric(me, to, Call::new(Kind::AllToAll, source, dest, bytes, DataType::U8)))
+    among(call, who, |me, to| run_symmetric(me, to, &Call::new(Kind::AllToAll, source, dest, bytes, DataType::U8)))
 }
 
 /// An all-gather of blocks whose sizes may differ. Short ones travel with their sizes. Else each PE then puts its own on
@@ -131,7 +131,7 @@ pub fn collect(call: &str, who: Who, dest: usize, source: usize, bytes: usize) {
         let Some(sizes) = together::gather_short(communicator, block, join)? else { return Ok(()) };
         // Over a network, that needs no round trips to complete the puts.
         if !communicator.shares_memory() && sizes.iter().all(|&theirs| theirs == bytes) {
-            return run_symmetric(me, communicator, Call::new(Kind::AllGather, source, dest, bytes, DataType::U8));
+            return run_symmetric(me, communicator, &Call::new(Kind::AllGather, source, dest, bytes, DataType::U8));
         }
         let (team, context) = (communicator.team(), me.world.context());
         let ends = sizes.iter().scan(0, |end, bytes| Some(*end + bytes).inspect(|sum| *end = *sum));
@@ -184,7 +184,7 @@ pub fn alltoalls(call: &str, who: Who, strides: Strides) {
             if input != source {
                 Strides { dest: input, dst: 1, count, ..strides }.copy();
             }
-            run(communicator, Call::new(Kind::AllToAll, input, output, strides.count * element, DataType::U8))?;
+            run(communicator, &Call::new(Kind::AllToAll, input, output, strides.count * element, DataType::U8))?;
             if output != dest {
                 Strides { source: output, sst: 1, count, ..strides }.copy();
             }
@@ -205,14 +205,14 @@ pub fn reduce<T: Number>(
     combine: impl Fn(T, T) -> T,
 ) {
     #[inline(never)]
-    fn planned(name: &str, who: Who, call: Call) {
+    fn planned(name: &str, who: Who, call: &Call) {
         among(name, who, |me, communicator| run_symmetric(me, communicator, call))
     }
     let Some((datatype, op)) = T::DATATYPE.zip(op) else {
         return fold(call, who, Span::All, dest, source, count, combine);
     };
     let sum = Call::new(Kind::AllReduce, source as usize, dest as usize, count, datatype);
-    planned(call, who, Call { reduction: op.into(), ..sum })
+    planned(call, who, &Call { reduction: op.into(), ..sum })
 }
 
 pub fn scan<T: Number>(call: &str, team: TeamHandle, dest: *mut T, source: *const T, count: usize, inclusive: bool) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Pe, PeTeam, TeamId, no_such_pe};
 use crate::api::on_stream::{host_range, host_range_mut};
 use crate::api::together::unless_empty;
-use crate::collective::{Call, Communicator, Kind, Options, Window, submit};
+use crate::collective::{Call, Communicator, Kind, Options, Window};
 use crate::device::element::{DataType, Op};
 use crate::gpu::Stream;
 use crate::world::{Heap, Team};
@@ -181,7 +181,7 @@ impl Pe {
         self.on(stream, |stream| {
             communicator.check(&call, stream)?;
             // SAFETY: the caller's promise.
-            unsafe { submit(&[(communicator, unless_empty(call), stream)]) }
+            unsafe { communicator.submit(unless_empty(&call), stream) }
         })
     }
 }

@@ -37,7 +37,16 @@ pub(super) struct Buffer {
     /// As the rank's place addresses it if it is symmetric, else as the CPU does.
     pub address: usize,
     pub bytes: usize,
-    pub symmetric: bool,
+    pub memory: Memory,
+}
+
+/// It takes a whole word: the copy of a buffer with padding stalls, and a small collective then takes a quarter longer.
+#[derive(Clone, Copy, Default, PartialEq)]
+#[repr(usize)]
+pub(super) enum Memory {
+    #[default]
+    Private,
+    Symmetric,
 }
 
 impl<T: Pod> Operand<'_, T> {
@@ -56,9 +65,13 @@ impl<T: Pod> Operand<'_, T> {
         }
         let (pe, bytes) = (&team.shared.pe, len * size_of::<T>());
         match self {
-            Self::Private(address, _) => Ok(Buffer { address, bytes, symmetric: false }),
+            Self::Private(address, _) => Ok(Buffer { address, bytes, memory: Memory::Private }),
             Self::Symmetric(slice) if std::ptr::eq(slice.shared, &*team.shared) && slice.rank == pe.all().rank() => {
-                Ok(Buffer { address: pe.heap().segment().local().address() + slice.offset, bytes, symmetric: true })
+                Ok(Buffer {
+                    address: pe.heap().segment().local().address() + slice.offset,
+                    bytes,
+                    memory: Memory::Symmetric,
+                })
             }
             Self::Symmetric(_) => Err(Error::Argument(format!("{} is on another rank, or in another world", what()))),
         }

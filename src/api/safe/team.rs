@@ -4,12 +4,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::operand::Buffer;
+use super::operand::{Buffer, Memory};
 use super::world::Shared;
 use crate::api::pe::Channel;
 use crate::api::together::{self, Exchange};
-use crate::collective::{Call, Communicator, Kind, submit};
-use crate::device::element::DataType;
+use crate::collective::{Call, Communicator};
 use crate::gpu::{Gpu, OwnedStream, Stream};
 use crate::world::{self, Backoff, Region};
 use crate::{Error, Rank, Result};
@@ -120,7 +119,7 @@ impl Team {
     #[inline]
     pub fn sync(&self) -> Result<()> {
         // SAFETY: a barrier has no buffers.
-        unsafe { self.run(Call::new(Kind::Barrier, 0, 0, 0, DataType::U8), [Buffer::default(); 2]) }
+        unsafe { self.run(Call::BARRIER, [Buffer::default(); 2]) }
     }
 
     #[inline]
@@ -135,13 +134,13 @@ impl Team {
     /// The root is a member. The buffers are as long as the call needs, and the output can be written.
     #[inline(always)]
     pub(super) unsafe fn run(&self, mut call: Call, [input, output]: [Buffer; 2]) -> Result<()> {
-        call = together::unless_empty(call);
         (call.input, call.output) = (input.address, output.address);
+        let call = together::unless_empty(&call);
         // SAFETY: the caller's promise, and the call is done when either returns.
         unsafe {
             match &self.engine.on_gpu {
-                None => submit(&[(&self.engine.channel.communicator, call, Stream::NULL)]),
-                Some(on_gpu) => self.run_on_gpu(on_gpu, call, input, output),
+                None => self.engine.channel.communicator.submit(call, Stream::NULL),
+                Some(on_gpu) => self.run_on_gpu(on_gpu, *call, input, output),
             }
         }?;
         // A plan may have copied memory that peers write: keep the compiler from reading that in place of the copy.
@@ -166,7 +165,8 @@ impl Team {
     #[inline(never)]
     unsafe fn run_on_gpu(&self, on_gpu: &Mutex<OnGpu>, mut call: Call, input: Buffer, output: Buffer) -> Result<()> {
         let on_gpu = &mut *on_gpu.lock();
-        let [reads, writes] = [input, output].map(|buffer| if buffer.symmetric { 0 } else { buffer.bytes });
+        let [reads, writes] =
+            [input, output].map(|buffer| if buffer.memory == Memory::Symmetric { 0 } else { buffer.bytes });
         let second = if input == output { 0 } else { reads.next_multiple_of(256) };
         let bytes = reads.max(second + writes);
         if on_gpu.bounce.as_ref().map_or(0, Region::len) < bytes {
@@ -183,7 +183,7 @@ impl Team {
             if writes > 0 {
                 call.output = address + second;
             }
-            submit(&[(&self.engine.channel.communicator, call, on_gpu.stream.raw())])?;
+            self.engine.channel.communicator.submit(&call, on_gpu.stream.raw())?;
             self.await_kernel(on_gpu)?;
             if writes > 0 {
                 (output.address as *mut u8).copy_from((host + second) as _, writes);
@@ -219,7 +219,7 @@ impl Exchange for Private<'_> {
 
     unsafe fn exchange(&self, call: Call) -> Result<()> {
         let [inputs, outputs] = call.kind.blocks(self.0.size(), true);
-        let buffer = |address, blocks| Buffer { address, bytes: blocks * call.bytes(), symmetric: false };
+        let buffer = |address, blocks| Buffer { address, bytes: blocks * call.bytes(), memory: Memory::Private };
         let buffers = [buffer(call.input, inputs), buffer(call.output, outputs)];
         // SAFETY: the caller's promise.
         unsafe { self.0.run(call, buffers) }

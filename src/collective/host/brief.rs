@@ -112,7 +112,9 @@ impl<'a> Brief<'a> {
         } else if call.flows(me, me) {
             let scale = call.op() == Op::Avg;
             desk.sources.clear();
-            desk.sources.extend((0..size).map(|rank| source(rank) as usize));
+            for rank in 0..size {
+                desk.sources.push(source(rank) as usize);
+            }
             if scale {
                 desk.factors.clear();
                 desk.factors.resize(size, reduce::average_factor(call.datatype, size));

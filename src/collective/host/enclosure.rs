@@ -43,7 +43,7 @@ impl Communicator {
             self.start_brief(books, call)
         };
         brief.enclosed = (to, data.len());
-        journal::recorded([(self, call)].into_iter(), || self.complete(brief, &mut books.desk, call))?;
+        journal::recorded([(self, call)].into_iter(), || self.complete(&mut brief, &mut books.desk, call))?;
         Ok(read(&|member| if member == me { data.as_ptr() } else { places(member)[1] }))
     }
 }

@@ -57,7 +57,7 @@ impl Communicator {
         self.team.world().health().check()?;
         let books = &mut *self.books.lock();
         // SAFETY: the caller's promise.
-        let brief = unsafe { self.start_brief(books, call) };
+        let brief = &mut unsafe { self.start_brief(books, call) };
         journal::recorded([(self, call)].into_iter(), || self.complete(brief, &mut books.desk, call))
     }
 
@@ -65,9 +65,9 @@ impl Communicator {
     #[inline(always)]
     pub(in crate::collective) unsafe fn run_alone(&self, books: &mut Books, call: &Call) -> Result<()> {
         match self.note(books, call) {
-            Some(note) => {
+            Some(mut note) => {
                 books.sequences[note.tally()] += 1;
-                self.complete(note, &mut books.desk, call)
+                self.complete(&mut note, &mut books.desk, call)
             }
             // SAFETY: the caller's promise.
             None => unsafe { self.run_planned(books, call) },
@@ -78,7 +78,7 @@ impl Communicator {
         let mut desk = std::mem::take(&mut books.desk);
         for bias in [false, true].into_iter().take(1 + usize::from(call.bias != 0)) {
             // SAFETY: the caller's promise.
-            self.complete(unsafe { self.start(books, call, bias, &mut desk) }, &mut desk, call)?;
+            self.complete(&mut unsafe { self.start(books, call, bias, &mut desk) }, &mut desk, call)?;
         }
         books.desk = desk;
         Ok(())
@@ -89,17 +89,17 @@ impl Communicator {
     pub(super) unsafe fn run_at_once(&self, books: &mut Books, call: &Call) -> Result<bool> {
         let Some(note) = self.note(books, call) else { return Ok(false) };
         // SAFETY: the caller's promise.
-        let is_done = self.fatal(unsafe { note.attempt() })?;
+        let is_done = unsafe { note.attempt() }.or_else(|error| self.fatal(Err(error)))?;
         books.sequences[note.tally()] += u64::from(is_done);
         Ok(is_done)
     }
 
     /// Waits for the end of a call on the host.
     #[inline(always)]
-    pub(super) fn complete(&self, mut run: impl Advance, desk: &mut Desk, call: &Call) -> Result<()> {
+    pub(super) fn complete(&self, run: &mut impl Advance, desk: &mut Desk, call: &Call) -> Result<()> {
         let mut backoff = Backoff::new(self.team.world().health());
         loop {
-            match self.advance(&mut run, desk, call, backoff.is_sleeping()) {
+            match self.advance(run, desk, call, backoff.is_sleeping()) {
                 Ok(Progress::Done) => return Ok(()),
                 Ok(Progress::Moved) => backoff.reset(),
                 Ok(Progress::Stuck) => backoff.snooze_for(|| self.journal.awaited(call, 0))?,
