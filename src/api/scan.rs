@@ -270,12 +270,15 @@ pub unsafe fn fold<T: Copy>(
         // Each member folds one slice of a piece for all.
         let most = (PIECE_BYTES / size_of::<T>()).min(count).div_ceil(size).max(1) * size;
         let mut rows = vec![std::mem::zeroed::<T>(); most];
+        // A plan on windows would need every member's destination at one place.
+        let has_windows = with.on_host().is_some_and(Communicator::shares_memory);
         let mut padded;
         for start in (0..count).step_by(most) {
             let length = most.min(count - start);
             let width = length.div_ceil(size);
             let (mut input, mut output) = (source.add(start), dest.add(start));
-            if length < width * size {
+            let is_copied = length < width * size || has_windows;
+            if is_copied {
                 padded = from_raw_parts(input, length).to_vec();
                 padded.resize(width * size, std::mem::zeroed());
                 output = padded.as_mut_ptr();
@@ -284,7 +287,7 @@ pub unsafe fn fold<T: Copy>(
             with.exchange(call(Kind::AllToAll, input, rows.as_mut_ptr(), width))?;
             span.apply(&mut rows[..width * size], width, &combine);
             with.exchange(call(Kind::AllToAll, rows.as_ptr(), output, width))?;
-            if length < width * size {
+            if is_copied {
                 dest.add(start).copy_from(output, length);
             }
         }

@@ -1,19 +1,16 @@
-//! Collectives built on a communicator's own: checked barriers, allocation and a broadcast in one copy.
+//! Collectives built on a communicator's own: checked barriers and allocation.
 
 use std::hash::{BuildHasher, Hash};
-use std::slice::{from_raw_parts, from_raw_parts_mut};
+use std::slice::from_raw_parts;
 
 use crate::collective::{Call, Communicator, Kind};
 use crate::device::element::{DataType, Op};
 use crate::gpu::Stream;
-use crate::world::{Context, Heap, Team};
+use crate::world::{Heap, Team};
 use crate::{Error, Rank, Result};
 
 /// A team of more members than this, on several nodes, avoids exchanges in which all hear from all.
 const MANY: usize = 16;
-
-/// From this size on, a broadcast gains more by one copy than it loses by two barriers.
-pub const PULLED_BYTES: usize = 8 << 10;
 
 /// Moves host memory between the members of a team.
 pub trait Exchange {
@@ -163,43 +160,4 @@ pub fn free(with: &impl Exchange, heap: &Heap, offset: usize) -> Result<()> {
     heap.size_of(offset)?;
     same(with.team(), "offset of a freed block", compare(with, [offset as u64])?.iter().map(|words| words[0]))?;
     heap.free(offset)
-}
-
-/// A broadcast in one copy, for members on the host that map each other: they read the root's source where it lies.
-/// `place`, a segment's id and an offset, is that of the root's source and of another member's destination. Gives
-/// false, and does nothing else, if a member has none.
-///
-/// # Safety
-/// The CPU can read `bytes` at the root's `source` and write them at `dest`, which is null if the root wants no copy.
-pub unsafe fn pull(
-    with: &Communicator,
-    context: &Context,
-    root: Rank,
-    place: Option<(u32, usize)>,
-    (source, dest): (*const u8, *mut u8),
-    bytes: usize,
-) -> Result<bool> {
-    let (team, is_root) = (with.team(), with.team().rank() == root);
-    let (segment, offset) = place.map_or((u64::MAX, 0), |(segment, offset)| (segment.into(), offset as u64));
-    let all = gather(with, [bytes as u64, u64::from(root.0) << 1 | u64::from(dest.is_null()), segment, offset])?;
-    same(team, "size in bytes and root of a broadcast", all.iter().map(|words| [words[0], words[1] >> 1]))?;
-    if all.iter().any(|words| words[2] == u64::MAX) {
-        return Ok(false);
-    }
-    // A root with nothing else to do writes the end of everyone's copy.
-    let [_, idle, segment, offset] = all[root.index()];
-    let pulled = bytes - (idle & 1) as usize * (bytes / team.size() / 64 * 64);
-    // SAFETY: the caller's promise, and a barrier has no buffers.
-    unsafe {
-        if !dest.is_null() {
-            context.get(segment as u32, team.world_rank(root), offset as usize, from_raw_parts_mut(dest, pulled))?;
-        }
-        for (rank, &[.., segment, offset]) in Rank::all(team.size()).zip(&all) {
-            if is_root && rank != root && pulled < bytes {
-                let end = from_raw_parts(source.add(pulled), bytes - pulled);
-                context.put(segment as u32, team.world_rank(rank), offset as usize + pulled, end)?;
-            }
-        }
-        with.submit(&Call::BARRIER, Stream::NULL).and(Ok(true))
-    }
 }

@@ -150,8 +150,6 @@ unsafe fn run<E: Element, const F16C: bool>(task: &Task) {
     unsafe {
         let done = if const { size_of::<E::Wide>() == 1 } {
             tiles::<E, 128, F16C>(task, divisor, 0, count)
-        } else if const { F16C && size_of::<E>() < 4 } {
-            tiles::<E, 64, F16C>(task, divisor, 0, count)
         } else {
             tiles::<E, 32, F16C>(task, divisor, 0, count)
         };

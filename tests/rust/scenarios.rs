@@ -166,6 +166,11 @@ pub fn moving_collectives(world: &World) -> Result<()> {
         assert!(output.local().to_vec()? == traded);
         world.all_gather(input.local().slice(..len)?, &output)?;
         assert!(output.local().to_vec()? == gathered);
+        world.scatter(&input, &mut one, root)?;
+        assert!(one == block(root, me));
+        output.local().put(0, &vec![0; len * size])?;
+        world.gather(input.local().slice(..len)?, &output, root)?;
+        assert!(output.local().to_vec()? == if me == root { gathered.clone() } else { vec![0; len * size] });
         world.broadcast(&input, root)?;
         assert!(input.local().to_vec()? == pattern(root, len * size));
     }

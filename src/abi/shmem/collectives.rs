@@ -8,7 +8,7 @@ use super::job::{Pe, with};
 use super::number::Number;
 use super::teams::{TeamHandle, no_such_pe};
 use crate::api::scan::{self, Span};
-use crate::api::together;
+use crate::api::{direct, together};
 use crate::collective::{Call, Communicator, Kind};
 use crate::device::element::{DataType, Op};
 use crate::gpu::Stream;
@@ -84,18 +84,23 @@ pub fn broadcast(call: &str, who: Who, dest: usize, source: usize, bytes: usize,
         let keeps = is_root && (matches!(who, Who::Set(..)) || dest == source);
         me.memory.check_readable(source, if is_root { bytes } else { 0 })?;
         me.memory.check_writable(dest, if keeps { 0 } else { bytes })?;
+        let call =
+            Call { root, ..Call::new(Kind::Broadcast, source, if keeps { source } else { dest }, bytes, DataType::U8) };
         // SAFETY: both have been checked.
         unsafe {
-            if bytes >= together::PULLED_BYTES && communicator.shares_memory() {
+            if bytes >= direct::BYTES && communicator.shares_memory() {
                 let place = me.memory.find(if is_root { source } else { dest }, bytes);
                 let place = place.map(|(segment, offset)| (segment.id(), offset));
-                let buffers = (source as _, if keeps { 0 } else { dest } as _);
-                if together::pull(communicator, &me.context, root, place, buffers, bytes)? {
+                if direct::run(
+                    communicator,
+                    &me.context,
+                    &Call { output: if keeps { 0 } else { dest }, ..call },
+                    place,
+                )? {
                     return Ok(());
                 }
             }
-            let output = if keeps { source } else { dest };
-            run(communicator, &Call { root, ..Call::new(Kind::Broadcast, source, output, bytes, DataType::U8) })
+            run(communicator, &call)
         }
     })
 }

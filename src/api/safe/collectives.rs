@@ -4,8 +4,8 @@ use bytemuck::Pod;
 
 use super::operand::{Buffer, Operand};
 use super::{Input, Number, Op, Output, Team};
+use crate::api::direct;
 use crate::api::scan::{self, Span};
-use crate::api::together::PULLED_BYTES;
 use crate::collective::{Call, Kind};
 use crate::device::element::DataType;
 use crate::{Error, Rank, Result};
@@ -64,11 +64,14 @@ impl Team {
     #[inline(always)]
     fn transfer<T: Pod>(&self, kind: Kind, input: Input<T>, output: Output<T>, root: Rank) -> Result<()> {
         let (count, buffers) = self.measure(kind, kind.name(), [input.0, output.0], root)?;
-        if kind == Kind::Broadcast && buffers[0].bytes >= PULLED_BYTES && self.pull(buffers[0], root)? {
-            return Ok(());
-        }
+        let call = Call { root, ..Call::new(kind, 0, 0, count * size_of::<T>(), DataType::U8) };
         // SAFETY: `measure` has checked the root and the buffers, and `output` is borrowed for writing.
-        unsafe { self.run(Call { root, ..Call::new(kind, 0, 0, count * size_of::<T>(), DataType::U8) }, buffers) }
+        unsafe {
+            if kind.is_rooted() && call.count >= direct::BYTES && self.run_direct(call, buffers)? {
+                return Ok(());
+            }
+            self.run(call, buffers)
+        }
     }
 
     /// Checks a call's arguments, and gives the elements in a block.

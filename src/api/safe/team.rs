@@ -6,9 +6,10 @@ use parking_lot::Mutex;
 
 use super::operand::{Buffer, Memory};
 use super::world::Shared;
+use crate::api::direct;
 use crate::api::pe::Channel;
 use crate::api::together::{self, Exchange};
-use crate::collective::{Call, Communicator};
+use crate::collective::{Call, Communicator, Kind};
 use crate::gpu::{Gpu, OwnedStream, Stream};
 use crate::world::{self, Backoff, Region};
 use crate::{Error, Rank, Result};
@@ -149,17 +150,21 @@ impl Team {
         Ok(())
     }
 
-    /// Broadcasts in one copy, if all members are on the host, map each other and pass symmetric memory.
-    pub(super) fn pull(&self, data: Buffer, root: Rank) -> Result<bool> {
-        let heap = self.shared.pe.heap();
-        if !heap.segment().wholly_mapped() || self.members().members().iter().any(|member| member.gpu.is_some()) {
+    /// Does a call with a root in one copy, if all members are on the host, map each other and pass symmetric memory.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run).
+    pub(super) unsafe fn run_direct(&self, mut call: Call, [input, output]: [Buffer; 2]) -> Result<bool> {
+        let (heap, with) = (self.shared.pe.heap(), &self.engine.channel.communicator);
+        if !heap.segment().wholly_mapped() || !with.shares_memory() {
             return Ok(false);
         }
-        let place = heap.offset_of(data.address).map(|offset| (heap.segment().id(), offset));
-        let (with, context) = (&self.engine.channel.communicator, &self.shared.lane.route.context);
-        let dest = if root == self.rank() { 0 } else { data.address };
-        // SAFETY: only a range of the heap is read or written.
-        unsafe { together::pull(with, context, root, place, (data.address as _, dest as _), data.bytes) }
+        let shared = if call.kind == Kind::Gather { output } else { input };
+        let place = heap.offset_of(shared.address).map(|offset| (heap.segment().id(), offset));
+        let is_idle = call.kind == Kind::Broadcast && call.root == self.rank();
+        (call.input, call.output) = (input.address, if is_idle { 0 } else { output.address });
+        // SAFETY: the caller's promise.
+        unsafe { direct::run(with, &self.shared.lane.route.context, &call, place) }
     }
 
     #[inline(never)]

@@ -6,10 +6,14 @@ use super::{Advance, Desk, Progress, Run};
 use crate::collective::call::Call;
 use crate::collective::communicator::{Books, Communicator};
 use crate::collective::journal;
+use crate::collective::plan::Algorithm;
 use crate::collective::task::Planning;
 use crate::device::plan::Role;
 use crate::world::Backoff;
 use crate::{Error, Rank, Result};
+
+/// From this size of a block on, a plan on windows can beat the two copies of a brief call.
+const WINDOWED: usize = 16 << 10;
 
 /// A call on the host that is under way.
 #[expect(clippy::large_enum_variant, reason = "a call allocates nothing")]
@@ -49,7 +53,7 @@ impl Communicator {
     /// Whether `call` is one for [`run_brief`](Self::run_brief).
     #[inline(always)]
     pub(in crate::collective) fn is_brief(&self, call: &Call) -> bool {
-        Brief::serves(&self.staging, call) && call.bias == 0 && self.has_work(call)
+        Brief::serves(&self.staging, call) && call.bytes() < WINDOWED && call.bias == 0 && self.has_work(call)
     }
 
     /// Records and runs a small collective. It is recorded while its signature travels.
@@ -144,7 +148,9 @@ impl Communicator {
         bias: bool,
         desk: &mut Desk,
     ) -> Started<'a> {
-        if !bias && Brief::serves(&self.staging, call) {
+        let planning = Planning { staging: &self.staging, windows: &books.windows };
+        let prefers_windows = || call.bytes() >= WINDOWED && planning.choose(call).algorithm == Algorithm::Window;
+        if !bias && Brief::serves(&self.staging, call) && !prefers_windows() {
             // SAFETY: the caller's promise.
             return Started::Brief(unsafe { self.start_brief(books, call) });
         }
@@ -152,7 +158,6 @@ impl Communicator {
             books.sequences[note.tally()] += 1;
             return Started::Note(note);
         }
-        let planning = Planning { staging: &self.staging, windows: &books.windows };
         let task = if bias { planning.bias(call, &mut desk.steps) } else { planning.task(call, &mut desk.steps) };
         let next = match task.0.role {
             Role::Local => &mut 0,
