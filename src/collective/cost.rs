@@ -302,6 +302,8 @@ impl Planner {
     fn cut(&self, kind: Kind, algorithm: Algorithm, packets: bool, bytes: usize) -> Choice {
         let stride = self.stride(kind, algorithm, bytes);
         let fan = if kind.is_pairwise() { 2 } else { self.size.next_power_of_two() };
+        // Between CPUs, one end of a call with a root waits unless the other has a chunk ready, or room for one.
+        let is_one_way = self.brief_bytes > 0 && kind.is_rooted() && algorithm != Algorithm::Window;
         let mut slots = MAX_SLOTS as usize;
         let (least, most) = if packets {
             (1024, usize::MAX)
@@ -312,6 +314,7 @@ impl Planner {
             let depth = self.tuning.depth.unwrap_or(match (kind, algorithm) {
                 // Its second hop already shows that the slot of its first is free.
                 (Kind::AllReduce, Algorithm::TwoHop) => 1,
+                _ if is_one_way => 4,
                 (Kind::Reduce | Kind::Gather, _) | (Kind::Broadcast, Algorithm::OneHop) => 2,
                 _ => self.costs.depth,
             });
@@ -325,7 +328,7 @@ impl Planner {
         };
         let least = if packets { self.tuning.chunk.unwrap_or(least).min(self.packet_bytes) } else { least };
         let blocks = self.blocks.min(slots);
-        let laps = stride.div_ceil(most.saturating_mul(blocks)).max(1);
+        let laps = stride.div_ceil(most.saturating_mul(blocks)).max(1 + usize::from(is_one_way));
         let chunk = stride.div_ceil(laps * blocks).max(least).max(1).next_multiple_of(GRAIN).min(most);
         let rounds = stride.div_ceil(chunk);
         Choice {

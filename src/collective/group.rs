@@ -120,7 +120,7 @@ impl Communicator {
 
     /// Collectives, then each pair's first message by its shift, then each pair's second, and so on.
     pub(super) fn in_shared_order(&self, calls: Vec<Call>) -> impl Iterator<Item = Call> {
-        let mut seen = HashMap::new();
+        let mut seen = HashMap::with_hasher(foldhash::fast::FixedState::default());
         let mut key = |call: &Call| {
             let shift = self.shift(call)?;
             let earlier = seen.entry((call.kind, shift)).and_modify(|count| *count += 1).or_insert(0usize);

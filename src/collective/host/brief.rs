@@ -73,7 +73,9 @@ impl<'a> Brief<'a> {
                 _ => card.data(bytes).wrapping_add(bytes),
             };
             card.send(end, self.staging, context, &peers[position])
-        })
+        })?;
+        context.push();
+        Ok(())
     }
 
     /// Folds the `sources` of as many nodes by their binary tree, in the inboxes, until the last two are left.

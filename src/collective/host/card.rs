@@ -52,7 +52,8 @@ impl Card {
         signature::has_arrived(theirs, sequence).then_some(theirs)
     }
 
-    /// Sends a signed card of a local outbox, up to `end`. The put's signal is the word that `read` loads first.
+    /// Sends a signed card of a local outbox, up to `end`, with the context's next push or wait. The put's signal is the
+    /// word that `read` loads first.
     pub fn send(self, end: *const u8, staging: &Staging, context: &Context, peer: &Peer) -> Result<()> {
         crate::fault::Point::Flag.reach();
         let (segment, at) =
@@ -60,7 +61,7 @@ impl Card {
         let signal = Signal::set(segment, at, self.words()[0].load(Acquire));
         // SAFETY: the caller has filled this part of the outbox.
         let rest = unsafe { std::slice::from_raw_parts((self.0 + 8) as _, end as usize - self.0 - 8) };
-        context.put_signal(segment, Rank(peer.remote - 1), at + 8, rest, signal)
+        context.put_ahead(segment, Rank(peer.remote - 1), at + 8, rest, Some(signal))
     }
 }
 

@@ -83,23 +83,19 @@ impl<'a> Run<'a> {
     pub(super) fn post_signature(&self, position: usize) -> Result<()> {
         let mut words = self.signatures(position)[0].words().iter().zip(self.task.signature);
         words.try_for_each(|(word, value)| {
-            self.post_ahead(self.peer(position), word, value | signature::stamp(self.sequence))
+            post_ahead(self.staging, self.context, self.peer(position), word, value | signature::stamp(self.sequence))
         })
     }
 
-    /// Sets `word` of a peer's mailbox. Over a network it rides with the next data, or leaves when the run pauses.
-    #[inline]
-    fn post_ahead(&self, peer: &Peer, word: &AtomicU64, value: u64) -> Result<()> {
-        let Some(segment) = self.staging.on_host.as_ref().filter(|_| peer.remote != 0) else {
-            return self.post(peer, word, value, 0, &[]);
-        };
-        let store = Atomic::new(Rmw::Swap, Width::W64, value);
-        self.context.post_atomic_ahead(segment, Rank(peer.remote - 1), far_offset(peer, word), store)
-    }
-
+    /// Sets `word` of a peer's mailbox. Over a network, `data` goes to `at` of the mailbox first.
     #[inline]
     pub(super) fn post(&self, peer: &Peer, word: &AtomicU64, value: u64, at: usize, data: &[u8]) -> Result<()> {
-        post((self.staging, self.context), peer, word, value, (at, data))
+        let Some(segment) = self.staging.on_host.as_ref().filter(|_| peer.remote != 0) else {
+            return post_ahead(self.staging, self.context, peer, word, value);
+        };
+        crate::fault::Point::Flag.reach();
+        let signal = Signal::set(segment, far_offset(peer, word), value);
+        self.context.put_signal(segment, Rank(peer.remote - 1), peer.offset as usize + at, data, signal)
     }
 
     /// Clears the packets of this parity, before their old tags could be valid again.
@@ -182,7 +178,7 @@ impl<'a> Run<'a> {
         if self.task.packets || self.in_place || self.at.round + self.slots as usize >= self.task.rounds as usize {
             return Ok(());
         }
-        self.post_ahead(end.peer, self.word(end.peer.outbox, ring, FREED), self.flag())
+        post_ahead(self.staging, self.context, end.peer, self.word(end.peer.outbox, ring, FREED), self.flag())
     }
 
     /// Sends the bytes at `source`, which may be in the outbox already, as this round's chunk.
@@ -214,23 +210,23 @@ impl<'a> Run<'a> {
     }
 }
 
-/// Sets `word` of a peer's mailbox. Over a network, `data` goes to `at` of the mailbox first.
+/// Sets `word` of a peer's mailbox. Over a network it rides with the next data, or leaves with a push or a wait.
 #[inline]
-pub(super) fn post(
-    (staging, context): (&Staging, &Context),
+pub(super) fn post_ahead(
+    staging: &Staging,
+    context: &Context,
     peer: &Peer,
     word: &AtomicU64,
     value: u64,
-    (at, data): (usize, &[u8]),
 ) -> Result<()> {
-    crate::fault::Point::Flag.reach();
     let Some(segment) = staging.on_host.as_ref().filter(|_| peer.remote != 0) else {
+        crate::fault::Point::Flag.reach();
         // Pairs with the acquire of whoever polls the word.
         word.store(value, Release);
         return Ok(());
     };
-    let signal = Signal::set(segment, far_offset(peer, word), value);
-    context.put_signal(segment, Rank(peer.remote - 1), peer.offset as usize + at, data, signal)
+    let store = Atomic::new(Rmw::Swap, Width::W64, value);
+    context.post_atomic_ahead(segment, Rank(peer.remote - 1), far_offset(peer, word), store)
 }
 
 /// Where a word of the local copy of a peer's mailbox lies in the peer's segment.

@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use super::card::copy;
-use super::mailbox::post;
+use super::mailbox::post_ahead;
 use super::{Advance, Desk, Progress};
 use crate::collective::call::{Call, Kind};
 use crate::collective::signature;
@@ -16,7 +16,8 @@ use crate::device::plan::Role;
 use crate::world::Context;
 use crate::{Rank, Result};
 
-/// One end of such a message. Positions are ranks, as in `brief.rs`.
+/// One end of such a message. Positions are ranks, as in `brief.rs`. What it sends over a network is held for the rest
+/// of its group, and needs a push.
 pub(super) struct Note<'a> {
     pub staging: &'a Staging,
     pub context: &'a Context,
@@ -65,7 +66,7 @@ impl Note<'_> {
         // SAFETY: the caller's promise, and the sender has filled the card.
         unsafe { copy(call.output as _, card.data(bytes), bytes) };
         if (sequence + 1).is_multiple_of(NOTES / 2) {
-            post((staging, context), peer, &staging.receipts(peer.outbox)[0], sequence + 1, (0, &[]))?;
+            post_ahead(staging, context, peer, &staging.receipts(peer.outbox)[0], sequence + 1)?;
         }
         Ok(true)
     }

@@ -72,7 +72,10 @@ impl Communicator {
                 !is_sent
             });
             if rest.clone().nth(1).is_none() {
-                return rest.next().map_or(Ok(()), |call| self.run_alone(&mut books, call));
+                self.context.push();
+                rest.next().map_or(Ok(()), |call| self.run_alone(&mut books, call))?;
+                self.context.push();
+                return Ok(());
             }
             drop(books);
             drive(&[(self, [Phase::new(self, rest)])])
@@ -92,6 +95,7 @@ pub(in crate::collective) unsafe fn drive<'a>(
     let mut ranks: Vec<_> =
         batches.iter().map(|(communicator, phases)| (*communicator, phases.as_ref().iter(), Vec::new())).collect();
     let (mut backoff, mut failure) = (Backoff::new(first.team.world().health()), None);
+    let push = || batches.iter().for_each(|(communicator, _)| communicator.context.push());
     while !ranks.is_empty() {
         let mut progress = Progress::Stuck;
         // A communicator that fails ends only its own calls.
@@ -110,13 +114,17 @@ pub(in crate::collective) unsafe fn drive<'a>(
             });
             !tracks.is_empty() || phases.len() > 0
         });
-        // Each track finds its own world's failure in the next round.
         if progress != Progress::Stuck {
             backoff.reset();
-        } else if backoff.snooze().is_err() {
+            continue;
+        }
+        // The wait serves only the first world. Each track finds its own world's failure in the next round.
+        push();
+        if backoff.snooze().is_err() {
             std::thread::yield_now();
         }
     }
+    push();
     failure.map_or(Ok(()), Err)
 }
 
