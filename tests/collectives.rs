@@ -22,6 +22,13 @@ use team::{Case, Member, Setup, on_gpus};
 const PLANS: [&str; 5] =
     ["", "one-hop,packets", "two-hop,packets", "one-hop,slots,chunk=512", "two-hop,slots,chunk=768,depth=1"];
 
+#[test]
+fn ranks_of_one_node_fold_in_their_order_over_a_network_too() {
+    for nodes in [&[0; 3][..], &[0; 4], &[0, 0, 0, 0, 1]] {
+        random_calls(Setup { transport: Some(farside::settings::Transport::Tcp), ..Setup::host(nodes) }, 40);
+    }
+}
+
 /// Seeded calls of every kind, type, operation, alignment and placement, one after another on the same mailboxes.
 fn random_calls(setup: Setup, calls: u64) {
     setup.run(|member| {

@@ -132,7 +132,7 @@ fn programs_give_the_references_results_on_both_executors() {
     };
     let layouts = [&[0, 0][..], &[0, 0, 0], &[0, 1, 0]];
     layouts.iter().for_each(|nodes| Setup::host(nodes).run(work));
-    on_gpus(&[], || layouts.iter().for_each(|nodes| Setup { on_gpu: 0b11, nodes }.run(work)));
+    on_gpus(&[], || layouts.iter().for_each(|nodes| Setup { on_gpu: 0b11, ..Setup::host(nodes) }.run(work)));
 }
 
 #[test]

@@ -8,6 +8,7 @@ use farside::collective::msccl::Program;
 use farside::collective::{Call, Communicator, Factor, Kind, Options, Reduction, submit};
 use farside::device::element::{DataType, Op};
 use farside::gpu::{self, OwnedStream, Stream};
+use farside::settings::Transport;
 use farside::world::{Health, JoinOptions, Place, Region, World};
 use farside::{Rank, Result};
 
@@ -29,15 +30,16 @@ pub struct Setup<'a> {
     pub nodes: &'a [usize],
     /// A bit for each rank that has a GPU.
     pub on_gpu: u64,
+    pub transport: Option<Transport>,
 }
 
 impl<'a> Setup<'a> {
     pub fn host(nodes: &'a [usize]) -> Self {
-        Self { nodes, on_gpu: 0 }
+        Self { nodes, on_gpu: 0, transport: None }
     }
 
     pub fn gpus(nodes: &'a [usize]) -> Self {
-        Self { nodes, on_gpu: u64::MAX }
+        Self { on_gpu: u64::MAX, ..Self::host(nodes) }
     }
 
     pub fn size(self) -> usize {
@@ -58,7 +60,7 @@ impl<'a> Setup<'a> {
         let place =
             if self.on_gpu >> (rank % 64) & 1 == 1 { open(gpu::runtime().unwrap().unwrap()) } else { Place::Host };
         let (arena, stream) = (Region::new(&place, 96 << 20).unwrap(), place.gpu().map(|gpu| gpu.stream().unwrap()));
-        let options = JoinOptions::on_host(self.nodes[rank]);
+        let options = JoinOptions { transport: self.transport, ..JoinOptions::on_host(self.nodes[rank]) };
         let world = World::join_with(id, Rank(rank as u32), self.size(), place, Health::new(), &options)?;
         Ok(Member { rank, world, nodes: self.nodes, arena, used: Cell::new(0), stream, barrier })
     }

@@ -123,7 +123,7 @@ impl<'a> Brief<'a> {
             }
             let fold =
                 Fold { datatype: call.datatype, op: call.op(), scale, divisor: if scale { size as u32 } else { 1 } };
-            if size > 2 && !self.staging.writes_back() {
+            if self.staging.layout.nodes().len() > 2 {
                 self.fold_nodes(fold, &mut desk.sources);
             }
             // SAFETY: addresses and pointers have one layout, and the promise made to `start`.
