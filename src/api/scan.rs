@@ -3,7 +3,7 @@
 use std::hash::Hash;
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::ptr::null_mut;
+use std::ptr::{null_mut, slice_from_raw_parts};
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
 use super::together::{Exchange, compare, digest, is_wide, unlike};
@@ -119,7 +119,7 @@ impl<T: Copy> Span<T> {
         let (to, needed) = if let Self::All = self { (0..size, size) } else { (me..size, me + 1) };
         // SAFETY: the caller's promise. Members with the same digest have enclosed as many elements.
         unsafe {
-            on.run_enclosing(check, (from_raw_parts(source.cast(), count * size_of::<T>()), to), |enclosure| {
+            on.run_enclosing(check, (slice_from_raw_parts(source.cast(), count * size_of::<T>()), to), |enclosure| {
                 let all = from_raw_parts(check.output as *const [u64; 4], size);
                 let are_alike = all.iter().all(|theirs| theirs[0] == all[me][0]);
                 let buffers = |member| (enclosure(member).cast(), if member == me { dest } else { null_mut() });
@@ -246,8 +246,9 @@ pub unsafe fn fold<T: Copy>(
             return with.exchange(Call::BARRIER);
         }
     }
-    let call = |kind, input: *const T, output: *mut T, count: usize| {
-        Call::new(kind, input as usize, output as usize, count * size_of::<T>(), DataType::U8)
+    let call = |kind, input: *const T, output: *mut T, count: usize| Call {
+        is_staged: true,
+        ..Call::new(kind, input as usize, output as usize, count * size_of::<T>(), DataType::U8)
     };
     // SAFETY: the caller's promise covers `count` elements, and each vector has a row for each member.
     unsafe {
@@ -270,14 +271,12 @@ pub unsafe fn fold<T: Copy>(
         // Each member folds one slice of a piece for all.
         let most = (PIECE_BYTES / size_of::<T>()).min(count).div_ceil(size).max(1) * size;
         let mut rows = vec![std::mem::zeroed::<T>(); most];
-        // A plan on windows would need every member's destination at one place.
-        let has_windows = with.on_host().is_some_and(Communicator::shares_memory);
         let mut padded;
         for start in (0..count).step_by(most) {
             let length = most.min(count - start);
             let width = length.div_ceil(size);
             let (mut input, mut output) = (source.add(start), dest.add(start));
-            let is_copied = length < width * size || has_windows;
+            let is_copied = length < width * size;
             if is_copied {
                 padded = from_raw_parts(input, length).to_vec();
                 padded.resize(width * size, std::mem::zeroed());

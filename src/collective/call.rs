@@ -141,6 +141,8 @@ pub struct Call {
     /// Whether it is a message that the library sends for a collective. Such a receive from the rank itself reduces
     /// its input into its output.
     pub is_inner: bool,
+    /// Whether it keeps off windows, because the members' buffers may lie at different places.
+    pub is_staged: bool,
     /// An algorithm of the user's that does it, with no [obstacle](Program::obstacle).
     pub program: Option<&'static Program>,
 }
@@ -161,6 +163,7 @@ impl Call {
             root: Rank(0),
             bias: 0,
             is_inner: false,
+            is_staged: false,
             program: None,
         }
     }

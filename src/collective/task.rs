@@ -22,7 +22,7 @@ impl Planning<'_> {
     /// The windows that a window plan for `call` would use, and a digest of the places in them.
     fn windows(&self, call: &Call) -> Option<([Ptr<u64>; 2], u64)> {
         let size = self.staging.layout.size();
-        if self.windows.is_empty() || !Algorithm::Window.serves(call.kind, size) {
+        if self.windows.is_empty() || call.is_staged || !Algorithm::Window.serves(call.kind, size) {
             return None;
         }
         let (mut tables, mut digest) = ([Ptr::NULL; 2], 0u64);

@@ -127,6 +127,12 @@ SCENARIO(collectives_are_right_at_every_size) {
     dest[count - 1] = -1;
     shmem_broadcast32(dest, source, count, root, 0, 0, pes, sync);
     CHECK(dest[count - 1] == (me == root ? -1 : (count - 1) * 8 + root + round));
+    static const int table[20000] = {[0] = 5, [6000] = 6};
+    if (count <= 20000) {
+      shmem_barrier_all();
+      shmem_broadcast32(dest, table, count, root, 0, 0, pes, sync);
+      CHECK(me == root || (dest[0] == 5 && (count <= 6000 || dest[6000] == 6)));
+    }
     shmem_int_broadcast(SHMEM_TEAM_WORLD, dest, source, count, root);
     for (int i = 0; i < count; i++) CHECK(dest[i] == i * 8 + root + round);
     for (int uneven = 0; uneven < 2; uneven++) {

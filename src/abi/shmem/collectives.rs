@@ -80,12 +80,12 @@ pub fn broadcast(call: &str, who: Who, dest: usize, source: usize, bytes: usize,
             return Err(no_such_pe(root, team.size()));
         }
         let (root, is_root) = (Rank(root as u32), root as u32 == team.rank().0);
-        // The root of an active set keeps its `dest`, and no root writes an output that is its input.
+        // The root of an active set keeps its `dest`, so its input is its output.
         let keeps = is_root && (matches!(who, Who::Set(..)) || dest == source);
         me.memory.check_readable(source, if is_root { bytes } else { 0 })?;
         me.memory.check_writable(dest, if keeps { 0 } else { bytes })?;
-        let call =
-            Call { root, ..Call::new(Kind::Broadcast, source, if keeps { source } else { dest }, bytes, DataType::U8) };
+        let call = Call::new(Kind::Broadcast, source, if keeps { source } else { dest }, bytes, DataType::U8);
+        let mut call = Call { root, is_staged: true, ..call };
         // SAFETY: both have been checked.
         unsafe {
             if bytes >= direct::BYTES && communicator.shares_memory() {
@@ -99,6 +99,12 @@ pub fn broadcast(call: &str, who: Who, dest: usize, source: usize, bytes: usize,
                 )? {
                     return Ok(());
                 }
+            }
+            // A plan may write that back, which a constant cannot take.
+            let mut spare = Vec::<u8>::new();
+            if keeps && me.memory.find(source, bytes).is_none() {
+                spare.reserve(bytes);
+                call.output = spare.as_mut_ptr() as usize;
             }
             run(communicator, &call)
         }

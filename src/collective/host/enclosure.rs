@@ -25,11 +25,11 @@ impl Communicator {
     /// where each member's enclosure lies, which for the others is on a cache line's start.
     ///
     /// # Safety
-    /// It [`encloses`](Self::encloses) them, and the call is as [`submit`](crate::collective::submit) needs it.
+    /// It [`encloses`](Self::encloses) them, they are readable, and the call is as [`submit`](crate::collective::submit) needs it.
     pub unsafe fn run_enclosing<T>(
         &self,
         call: &Call,
-        (data, to): (&[u8], Range<usize>),
+        (data, to): (*const [u8], Range<usize>),
         read: impl FnOnce(&dyn Fn(usize) -> *const u8) -> T,
     ) -> Result<T> {
         let _seen = crate::events::is_on().then(|| observe::start(&[(self, *call, Stream::NULL)]));
@@ -39,11 +39,11 @@ impl Communicator {
         let places = |peer| self.staging.cards(peer, sequence).map(|card| (card.0 + Card::LINE) as *mut u8);
         // SAFETY: the caller's promise, and each peer is done with its area.
         let mut brief = unsafe {
-            to.clone().filter(|&peer| peer != me).for_each(|peer| places(peer)[0].copy_from(data.as_ptr(), data.len()));
+            to.clone().filter(|&peer| peer != me).for_each(|peer| places(peer)[0].copy_from(data.cast(), data.len()));
             self.start_brief(books, call)
         };
         brief.enclosed = (to, data.len());
         journal::recorded([(self, call)].into_iter(), || self.complete(&mut brief, &mut books.desk, call))?;
-        Ok(read(&|member| if member == me { data.as_ptr() } else { places(member)[1] }))
+        Ok(read(&|member| if member == me { data.cast() } else { places(member)[1] }))
     }
 }
