@@ -194,6 +194,22 @@ fn one_buffer_can_fill_a_heap_of_any_size() {
 }
 
 #[test]
+fn a_started_get_from_a_rank_that_has_left_fails_alone() {
+    ranks(&[0, 1, 2], host, |world| {
+        let (data, rest) = (world.alloc::<u32>(1)?, world.split((world.rank().0 < 2).then_some(0), 0)?);
+        data.local().store(0, 7)?;
+        world.barrier()?;
+        let Some(rest) = rest else { return Ok(()) };
+        while data.on(Rank(2)).load(0).is_ok() {}
+        let gets = [2, 1 - world.rank().0].map(|rank| data.on(Rank(rank)).start_get(0, vec![0]));
+        rest.barrier()?;
+        let [lost, got] = gets.map(|get| get?.wait());
+        assert!(matches!(lost, Err(Error::Remote(text)) if text.contains("rank 2")) && got == Ok(vec![7]));
+        rest.barrier()
+    });
+}
+
+#[test]
 fn scans_that_differ_are_errors() {
     ranks(&[0, 0], host, |world| {
         let (me, mut output) = (world.rank().index(), [0; 2]);

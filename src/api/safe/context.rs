@@ -56,8 +56,9 @@ pub(super) struct Lane {
 
 impl Lane {
     pub fn new(pe: &Arc<Pe>) -> Self {
-        let (worker, gets, any_gets) = Default::default();
-        Self { route: Arc::new(Route { worker, context: pe.world().context(), gets, any_gets, pe: pe.clone() }) }
+        let ((worker, gets, any_gets), [context, fetching]) =
+            (Default::default(), [(); 2].map(|()| pe.world().context()));
+        Self { route: Arc::new(Route { worker, context, fetching, gets, any_gets, pe: pe.clone() }) }
     }
 
     #[inline]
@@ -90,12 +91,14 @@ impl Drop for Lane {
 type Done = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// The most gets that are under way. One more first completes them.
-const MAX_GETS: usize = 4096;
+const MAX_GETS: usize = 1024;
 
 /// Reaches any rank's heap. Offsets are in bytes. Its lane completes its gets before it goes.
 pub(super) struct Route {
     pub worker: Worker,
     pub context: transport::Context,
+    /// For the gets that are started, so that one from a rank that has left fails nothing else.
+    fetching: transport::Context,
     gets: Mutex<Vec<(Rank, Done)>>,
     any_gets: AtomicBool,
     pe: Arc<Pe>,
@@ -137,7 +140,7 @@ impl Route {
     pub unsafe fn start_get(&self, rank: Rank, offset: usize, data: *mut [u8], done: Done) -> Result<()> {
         let _span = Span::call("get");
         // SAFETY: the caller's promise, and `settle` keeps `done` until a quiet has returned.
-        unsafe { self.context.start_get(&**self.pe.heap().segment(), rank, offset, data) }?;
+        unsafe { self.fetching.start_get(&**self.pe.heap().segment(), rank, offset, data) }?;
         let mut gets = self.gets.lock();
         gets.push((rank, done));
         self.any_gets.store(true, Ordering::Relaxed);
@@ -155,8 +158,10 @@ impl Route {
         let chosen = |rank: &Rank| only.is_none_or(|only| only == *rank);
         let mut ranks: Vec<_> = gets.iter().map(|(rank, _)| *rank).filter(chosen).collect();
         ranks.dedup();
-        let outcome = self.context.quiet_on(&ranks);
-        gets.extract_if(.., |(rank, _)| chosen(rank)).for_each(|(_, done)| done(outcome.clone()));
+        // A context keeps the ranks of a quiet that fails, and so can be asked which of them it was.
+        let all = self.fetching.quiet_on(&ranks);
+        let outcome = |rank| all.clone().or_else(|_| self.fetching.quiet_on(&[rank]));
+        gets.extract_if(.., |(rank, _)| chosen(rank)).for_each(|(rank, done)| done(outcome(rank)));
         // Pairs with the load in `drain`.
         self.any_gets.store(!gets.is_empty(), Ordering::Release);
     }

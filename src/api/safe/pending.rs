@@ -9,7 +9,7 @@ use super::context::Route;
 use super::{Signal, Slice};
 use crate::{Error, Rank, Result};
 
-/// A network takes a put of less than this sooner than a thread wakes.
+/// A network takes a transfer of less than this sooner than a thread wakes.
 const HANDED_OVER: usize = 256 << 10;
 
 /// A transfer under way, which owns its buffer until [`wait`](Self::wait) gives it back.
@@ -98,7 +98,7 @@ impl<T> Queued<T> {
 }
 
 /// Non-blocking forms, which only a fence or a quiet orders. A copy to or from mapped host memory is made at once, and a
-/// network is handed gets and small puts at once. A thread of the context does the others.
+/// network is handed one of under 256 KiB at once; verbs also completes such a get. A thread of the context does the others.
 impl<T: Pod + Send> Slice<'_, T> {
     /// Starts a [`put`](Self::put).
     #[inline(always)]
@@ -137,7 +137,7 @@ impl<T: Pod + Send> Slice<'_, T> {
     #[inline(never)]
     fn ask(self, offset: usize, mut data: Vec<T>) -> Result<Box<Queued<T>>> {
         let (route, rank) = (&self.lane.route, self.rank);
-        if !route.is_far(rank) {
+        if !self.is_quick(&data) {
             return self.start(data, move |route, data| route.get(rank, offset, cast_slice_mut(data)));
         }
         let (place, (sender, coming)): (*mut [u8], _) = (cast_slice_mut(&mut data), sync_channel(1));
