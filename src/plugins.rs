@@ -73,6 +73,11 @@ impl Kind {
         Ok(self.load(rccl_first, &start)?.ok().or_else(from_net))
     }
 
+    /// Which library [`load_or_from_net`](Self::load_or_from_net) would try to start, if any.
+    pub fn describe(&self) -> Result<Option<String>> {
+        self.load_or_from_net(false, |Opened { file, version, .. }| Ok(format!("{file} (v{version})")))
+    }
+
     /// None if there is no such file.
     fn open(&self, file: &str) -> Result<Option<Opened>, String> {
         // SAFETY: whoever installs or names a plugin trusts its code.

@@ -51,7 +51,7 @@ static FILES: LazyLock<Vec<String>> = LazyLock::new(|| {
             .collect(),
     };
     let paths = paths.into_iter().chain(["/etc/nccl.conf", "/etc/rccl.conf"].map(String::from));
-    paths.flat_map(std::fs::read).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).collect()
+    paths.flat_map(std::fs::read).map(|bytes| encoding_rs::UTF_8.decode(&bytes).0.into_owned()).collect()
 });
 
 fn from_environment(name: &str) -> Option<String> {
@@ -60,7 +60,7 @@ fn from_environment(name: &str) -> Option<String> {
 
 /// The value on the first line that reads `name=value`, as a shell script might also put it.
 fn from_file(file: &str, name: &str) -> Option<String> {
-    file.trim_start_matches('\u{feff}').split(['\r', '\n']).find_map(|line| {
+    file.split(['\r', '\n']).find_map(|line| {
         let (key, value) = line.split(" #").next()?.split("\t#").next()?.split_once('=')?;
         let key = key.trim().trim_start_matches("export ").trim();
         (key == name).then(|| value.trim().trim_matches(['"', '\'']).to_owned())
@@ -442,7 +442,7 @@ mod tests {
 
     #[test]
     fn configuration_files_read_as_people_write_them() {
-        let file = "\u{feff}A=1\r\n# B=2\n export  B = \"x y\" # why\nC==eth0\t# where\rA=3\nno value\n";
+        let file = "A=1\r\n# B=2\n export  B = \"x y\" # why\nC==eth0\t# where\rA=3\nno value\n";
         let values = ["A", "B", "C", "D"].map(|name| from_file(file, name));
         assert_eq!(values.each_ref().map(Option::as_deref), [Some("1"), Some("x y"), Some("=eth0"), None]);
     }

@@ -1,9 +1,13 @@
 //! `farside info`: what this node offers, why anything is missing, and what is set.
 
+use std::path::Path;
+
 use farside::bootstrap::Job;
 use farside::bootstrap::preferred_address;
 use farside::collective::msccl::Program;
+use farside::collective::tuning::TUNER;
 use farside::collective::tuning::table::Table;
+use farside::events::profiler::PROFILER;
 use farside::gpu::{self, Runtime};
 use farside::settings::{self, Entry};
 use farside::transport::Offers;
@@ -42,6 +46,12 @@ pub fn main(arguments: Arguments) -> Result<u8> {
     }
     networks(&mut facts);
     plans(&mut facts);
+    for (subject, kind) in [("tuner", &TUNER), ("profiler", &PROFILER)] {
+        facts.add(subject, kind.describe().map(|found| found.unwrap_or_else(|| "no plugin".into())));
+    }
+    if let Some((variable, file)) = settings::TOPO_FILE.entry.given().filter(|(_, file)| !Path::new(file).exists()) {
+        facts.add("topology", Ok(format!("the system's: {variable} is {file:?}, which does not exist")));
+    }
     match topology::draw(gpu::runtime().ok().flatten()) {
         Ok(drawing) => facts.text += &format!("\n{drawing}"),
         Err(error) => facts.add("topology", Err(error)),

@@ -172,7 +172,7 @@ impl Profile {
         let channel = operations.iter().position(|operation| operation.peer == to).unwrap_or(operations.len());
         if channel == operations.len() && channel < CHANNELS {
             let peer = self.ranks.iter().position(|&rank| rank == to)? as c_int;
-            let (steps, chunk) = (choice.rounds as c_int, choice.chunk as c_int);
+            let (steps, chunk) = (choice.rounds.max(1) as c_int, choice.chunk as c_int);
             let handle =
                 self.session.start(Event::ProxyOperation { channel: channel as u8, peer, steps, chunk }, *handle);
             self.session.record(handle, State::InProgress);

@@ -82,7 +82,7 @@ pub fn explain(&[sequence, peer, count, what, their_count, their_what, me, _]: &
     } else if mine == theirs {
         format!(
             "in collective {number}, {mine}, ranks {me} and {peer} passed different places in their windows, \
-             or only one works in place or runs an MSCCL algorithm: pass the same offsets of the same windows on every rank"
+             or only one works in place or runs an MSCCL algorithm: give every rank the same offsets of the same windows, and the same algorithms"
         )
     } else {
         format!(

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use crate::plugins::{self, Opened};
 use crate::{Error, Result, settings};
 
-static PROFILER: plugins::Kind =
+/// How the plugin is found.
+pub static PROFILER: plugins::Kind =
     plugins::Kind { word: "profiler", setting: &settings::PROFILER_PLUGIN, symbol: "ncclProfiler_v", versions: 1..=8 };
 
 /// The types of event that the plugin wants. As in NCCL there is one for the process, which it may change at any time.

@@ -24,6 +24,23 @@ fn info_gives_the_address_for_tcp_and_fails_on_an_interface_or_network_that_is_n
 }
 
 #[test]
+fn info_fails_on_a_plugin_that_is_named_and_absent() {
+    for kind in ["TUNER", "PROFILER"] {
+        let variable = format!("NCCL_{kind}_PLUGIN");
+        assert_fails(farside("info").env(&variable, "absent"), 1, &[&variable, "-absent.so"]);
+    }
+}
+
+#[test]
+fn a_configuration_file_is_read_in_any_encoding_with_a_mark() {
+    let (file, text) = (tempfile::NamedTempFile::new().unwrap(), "\u{feff}FARSIDE_HEAP_SIZE=3G\r\n");
+    for bytes in [text.into(), text.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()] {
+        std::fs::write(&file, bytes).unwrap();
+        assert!(tree::succeed(farside("info").env("NCCL_CONF_FILE", file.path())).contains("= 3G (set by"));
+    }
+}
+
+#[test]
 fn info_fails_on_a_setting_that_does_not_parse() {
     assert_fails(farside("info").env("FARSIDE_HEAP_SIZE", "lots"), 1, &["FARSIDE_HEAP_SIZE", "a size such as"]);
 }

@@ -77,14 +77,23 @@ fn a_topology_file_reads_the_same_however_it_was_saved_and_a_broken_one_names_it
     let broken = saved(&text.replace("0000:b0:00.0", "a0"));
     assert_fails(farside("info").env("NCCL_TOPO_FILE", broken.path()), 1, &["topo.xml:6: busid is \"a0\""]);
     assert_fails(farside("bench all-reduce --sizes 8").env("NCCL_TOPO_FILE", broken.path()), 1, &["topo.xml:6: "]);
-    tree::succeed(farside("info").env("NCCL_TOPO_FILE", "nowhere.xml"));
+    assert!(
+        tree::succeed(farside("info").env("NCCL_TOPO_FILE", "nowhere.xml")).contains("xml\", which does not exist")
+    );
 }
 
 #[test]
 fn a_described_machines_links_choose_the_plans() {
-    for (links, fabric) in [(mesh as fn(_) -> _, "plans for Nvlink"), (|gpu| vec![gpu ^ 1], "plans for Pcie")] {
-        let (file, mut bench) =
-            (saved(&machine(2, links)), farside("bench all-reduce -n 3 --sizes 8 --modes plain --repeats 1"));
+    // The stand-in GPUs are NVIDIA's, so their own links count as NVLink.
+    let machines = [
+        (machine(2, mesh), "plans for Nvlink"),
+        (machine(2, |gpu| vec![gpu ^ 1, (gpu + 2) % 8]), "plans for Nvlink"),
+        (machine(2, |gpu| vec![gpu ^ 1]), "plans for Pcie"),
+        (machine(4, |_| vec![]), "plans for Pcie"),
+        (machine(0, mesh), "plans for Nvlink"),
+    ];
+    for (text, fabric) in machines {
+        let (file, mut bench) = (saved(&text), farside("bench all-reduce -n 3 --sizes 8 --modes plain --repeats 1"));
         bench
             .envs(rig::environment())
             .env("RIG_MULTIPROCESSORS", "2")

@@ -38,10 +38,10 @@ fn every_version_gets_groups_collectives_messages_and_proxy_events() {
         assert_eq!(lines(&text, &["Group in nothing"]).len(), 4, "{text}");
         assert_eq!(lines(&text, &["GroupApi in nothing"]).len(), if version < 5 { 0 } else { 4 }, "{text}");
         assert!(text.contains("ProxyOp in P2p: peer 1") && text.contains("ProxyStep in ProxyOp"), "{text}");
-        // Two hops send each half of a sum once.
+        // Two hops send each half of a sum once. A small message goes with the rest of its signature's line.
         assert_eq!(
             lines(&text, &["sent"])[..3],
-            ["sent 4000 for Coll", "sent 12000 for Coll", "sent 20000 for P2p"],
+            ["sent 4000 for Coll", "sent 12000 for Coll", "sent 20056 for P2p"],
             "{text}"
         );
         if version >= 4 {

@@ -18,7 +18,8 @@ fn one_file_has_every_ranks_calls_and_network_work_on_one_clock() {
         assert!(details["communicator"] == name && details["count"] == 1000 && details["rank"] == rank, "{details}");
         let puts = of_rank(&slices, rank).filter(|slice| slice.path == "ncclGroupEnd/group/network put");
         let to_next = puts.filter(|put| put.details["peer"] == (rank + 1) % 3);
-        assert_eq!(to_next.map(|put| put.details["bytes"].as_u64().unwrap()).sum::<u64>(), 20000);
+        // With the rest of its signature's line.
+        assert_eq!(to_next.map(|put| put.details["bytes"].as_u64().unwrap()).sum::<u64>(), 20000 + 56);
         calls[1]
     });
     // No rank ends a sum before all have begun it.

@@ -46,8 +46,13 @@ pub(super) unsafe fn call(kind: Kind, arguments: Arguments, comm: Handle, stream
     let mut call =
         Call { reduction: reduction(&comm, op, datatype)?, root, bias, ..Call::new(kind, send, recv, count, datatype) };
     communicator.check(&call, stream)?;
-    if let Some(why) = program.and_then(|program| program.obstacle(&call, team.rank(), team.size())) {
-        return Err(Error::Argument(format!("the MSCCL algorithm cannot do this {}: {why}", kind.name())));
+    if let Some((Program { ranks, chunks, .. }, why)) =
+        program.and_then(|program| Some((program, program.obstacle(&call, team.rank(), team.size())?)))
+    {
+        return Err(Error::Argument(format!(
+            "the MSCCL algorithm, for {ranks} ranks and {chunks} chunks, cannot do this {} of {count}: {why}",
+            kind.name()
+        )));
     }
     let suits = |program: &&Program| program.suits(&call, team.rank(), team.size());
     call.program = program.or(Program::installed()?.iter().copied().find(suits));

@@ -7,6 +7,7 @@ mod plugin;
 pub mod table;
 mod variables;
 
+pub use self::plugin::TUNER;
 use serde::{Deserialize, Serialize};
 
 use self::plugin::Tuner;

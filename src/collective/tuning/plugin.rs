@@ -11,7 +11,8 @@ use crate::plugins::{self, Opened};
 use crate::world::Team;
 use crate::{Result, settings};
 
-static TUNER: plugins::Kind =
+/// How the plugin is found.
+pub static TUNER: plugins::Kind =
     plugins::Kind { word: "tuner", setting: &settings::TUNER_PLUGIN, symbol: "ncclTunerPlugin_v", versions: 2..=7 };
 
 /// Microseconds for each of NCCL's algorithms and protocols.
