@@ -218,7 +218,7 @@ test-full: lint-python build/toolkits/ready build/torch/ready
 	@tests/need.sh libibverbs-dev ibverbs-providers qemu-system-x86 busybox-static kmod cpio xz-utils
 	@# apt removes a backported qemu-utils to make room for the emulator, so this puts a matching one back.
 	@tests/need.sh qemu-utils
-	@tests/need.sh valgrind g++ clang-22 lld-22 llvm-22
+	@tests/need.sh valgrind g++ clang-22 clang-tools-22 lld-22 llvm-22
 	$(MAKE) PROFILE=dev
 	$(CARGO) test --workspace --no-fail-fast --tests -- --ignored
 	$(CARGO) test --locked --manifest-path tests/models/Cargo.toml --target-dir $(dir $(TARGET))
