@@ -132,7 +132,7 @@ impl Plot {
             std::io::stdin().read_line(&mut String::new()).unwrap();
             STEP.store(IDLE + 1, Relaxed);
         };
-        match (Setup { nodes: &self.nodes, on_gpu: self.on_gpu }).join(id, rank, &barrier) {
+        match (Setup { on_gpu: self.on_gpu, ..Setup::host(&self.nodes) }).join(id, rank, &barrier) {
             Err(error) => verdict(error.to_string()),
             Ok(member) => {
                 let mut program = Program::new(&member, self.seed, false);
