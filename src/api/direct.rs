@@ -22,7 +22,8 @@ pub unsafe fn run(with: &Communicator, context: &Context, call: &Call, place: Op
     let (segment, offset) = place.map_or((u64::MAX, 0), |(segment, offset)| (segment.into(), offset as u64));
     let what = (u64::from(root.0) << 8 | kind as u64) << 1 | u64::from(output == 0);
     let all = gather(with, [bytes as u64, what, segment, offset])?;
-    let arguments = |words: &[u64; 4]| (Kind::ALL.get(usize::from((words[1] >> 1) as u8)), words[0], words[1] >> 9);
+    let name = |what: u64| Kind::ALL.get(usize::from((what >> 1) as u8)).map_or("another call", |kind| kind.name());
+    let arguments = |words: &[u64; 4]| (name(words[1]), words[0], words[1] >> 9);
     same(team, "kind, size in bytes and root of a call", all.iter().map(arguments))?;
     let [_, idle, segment, offset] = all[root.index()];
     if segment == u64::MAX || kind == Kind::Broadcast && all.iter().any(|words| words[2] == u64::MAX) {
