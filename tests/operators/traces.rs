@@ -27,12 +27,16 @@ fn one_file_has_every_ranks_calls_and_network_work_on_one_clock() {
     assert_eq!(marks.iter().filter(|mark| mark["name"] == "send" && mark["args"]["count"] == 5000).count(), 3);
 }
 
+/// The courier's kernel belongs to no call, and runs whenever the GPU's counters are read.
+fn is_gpu_work(slice: &Slice) -> bool {
+    slice.track.starts_with("GPU ") && slice.path != "kernel"
+}
+
 #[test]
 fn gpu_work_has_a_track_and_follows_its_call() {
     let (slices, ..) = traced(scenario("a_few_calls", 2, On::Gpu).env("RANKS_PER_NODE", "1"));
     for rank in 0..2 {
-        let (kernels, host): (Vec<_>, Vec<_>) =
-            of_rank(&slices, rank).partition(|slice| slice.track.starts_with("GPU "));
+        let (kernels, host): (Vec<_>, Vec<_>) = of_rank(&slices, rank).partition(|slice| is_gpu_work(slice));
         let kernels: Vec<_> = kernels.into_iter().filter(|slice| !slice.path.contains('/')).collect();
         let calls = host.iter().filter(|slice| {
             slice.path.starts_with("nccl") && !slice.path.contains("network") && slice.path.contains('/')
@@ -50,10 +54,8 @@ fn gpu_work_has_a_track_and_follows_its_call() {
         assert!(host.iter().any(|slice| slice.track == "farside-proxy" && slice.path == "network put"));
     }
     let (slices, ..) = traced(&mut scenario("a_captured_sum", 2, On::Gpu));
-    assert!(
-        slices.iter().any(|slice| slice.path.ends_with("all-reduce"))
-            && !slices.iter().any(|slice| slice.track.starts_with("GPU "))
-    );
+    assert!(slices.iter().any(|slice| slice.path.ends_with("all-reduce")), "{slices:?}");
+    assert!(!slices.iter().any(is_gpu_work), "{slices:?}");
 }
 
 #[test]
@@ -61,7 +63,7 @@ fn a_kernel_shows_the_steps_of_its_plan() {
     let mut command = scenario("sums_of_four_sizes", 2, On::Gpu);
     let (slices, ..) = traced(command.envs([("FARSIDE_PLAN", "two-hop,slots"), ("FARSIDE_MAX_BLOCKS", "1")]));
     for rank in 0..2 {
-        let steps = of_rank(&slices, rank).filter(|slice| slice.track.starts_with("GPU "));
+        let steps = of_rank(&slices, rank).filter(|slice| is_gpu_work(slice));
         let steps: Vec<_> = steps.collect();
         let last = steps.iter().rposition(|slice| slice.path == "all-reduce").unwrap();
         // Each rank sends its peer half of the 400,000 bytes, folds the other half, and gets the peer's.
