@@ -18,9 +18,7 @@ pub trait Exchange {
     fn team(&self) -> &Team;
 
     /// The communicator that does it, if this member is on the host.
-    fn on_host(&self) -> Option<&Communicator> {
-        None
-    }
+    fn on_host(&self) -> Option<&Communicator>;
 
     /// Does an all-gather, an all-reduce, an all-to-all, a send or a receive on host memory.
     ///

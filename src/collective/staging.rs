@@ -32,6 +32,11 @@ pub(super) const NOTES: u64 = 8;
 /// Over a network, a note of this size loses more by that copy than it gains by sharing its receipt.
 const FAR_NOTE: usize = 64 << 10;
 
+/// The fields of an [`Area`], by how many of its arrays of flags come before them.
+pub(super) const ARRIVED: usize = 0;
+pub(super) const FREED: usize = 1;
+pub(super) const FINISHED: usize = 2;
+
 /// The mailboxes of one rank, and all that the team has agreed on about them.
 pub struct Staging {
     /// The team's positions.
@@ -225,17 +230,17 @@ impl Staging {
         Card(mailbox.0 + AREAS * self.area + (sequence % NOTES) as usize * (Card::LINE + self.note_bytes))
     }
 
-    /// The address of a field of the head at `area` of a mailbox, by how many arrays of flags come before it.
+    /// The address of a field of the head at `area` of a mailbox.
     #[inline(always)]
-    pub(super) fn field(&self, mailbox: Ptr<u8>, area: usize, arrays: usize) -> usize {
-        mailbox.0 + area + 8 * arrays * if self.pool.is_some() { TIER_SLOTS } else { MAX_SLOTS } as usize
+    pub(super) fn field(&self, mailbox: Ptr<u8>, area: usize, field: usize) -> usize {
+        mailbox.0 + area + 8 * field * if self.pool.is_some() { TIER_SLOTS } else { MAX_SLOTS } as usize
     }
 
     /// The count of finished messages in a mailbox and the grant of a lane, which both parities share.
     #[inline(always)]
     pub(super) fn receipts(&self, mailbox: Ptr<u8>) -> &[AtomicU64; 2] {
         // SAFETY: this keeps the mailbox mapped.
-        unsafe { &*(self.field(mailbox, 2 * PAIR_RING as usize * self.area, 2) as *const _) }
+        unsafe { &*(self.field(mailbox, 2 * PAIR_RING as usize * self.area, FINISHED) as *const _) }
     }
 }
 

@@ -107,7 +107,7 @@ impl Pe {
             self.quiet_on_stream(stream)?;
         }
         // SAFETY: a barrier has no buffers.
-        unsafe { self.run(&*self.team(team)?, Call::new(Kind::Barrier, 0, 0, 0, DataType::U8), Some(stream)) }
+        unsafe { self.run(&*self.team(team)?, Call::BARRIER, Some(stream)) }
     }
 
     /// A broadcast, all-to-all or all-gather of `bytes` from each sender to each receiver.

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, fence};
 
 use super::{Card, Run};
 use crate::collective::signature;
-use crate::collective::staging::Staging;
+use crate::collective::staging::{ARRIVED, FINISHED, FREED, Staging};
 use crate::device::Ptr;
 use crate::device::plan::*;
 use crate::transport::{Atomic, Rmw, Segment, Signal, Width};
@@ -20,11 +20,6 @@ pub(super) struct End<'a> {
     pub part: Part,
     pub bytes: usize,
 }
-
-/// The fields of an [`Area`], by how many of its arrays of flags come before them.
-const ARRIVED: usize = 0;
-const FREED: usize = 1;
-const FINISHED: usize = 2;
 
 impl<'a> Run<'a> {
     #[inline]

@@ -20,7 +20,7 @@ pub(super) use self::placed::Reachable;
 pub(super) use self::tracks::{Phase, drive};
 use super::call::{Call, Kind};
 use super::cost::Fabric;
-use super::staging::{NOTES, Staging};
+use super::staging::Staging;
 use super::tiers::Sizes;
 use super::{reduce, signature};
 use crate::device::element::{DataType, Op};
@@ -136,7 +136,7 @@ impl Advance for Run<'_> {
 }
 
 impl<'a> Run<'a> {
-    /// Call number `sequence` of its track. A send's area is free after that many `receipts`.
+    /// Call number `sequence` of its track. A send starts after that many `receipts`.
     ///
     /// # Safety
     /// The task's buffers, windows and factor stay valid until the run is done or dropped.
@@ -164,7 +164,7 @@ impl<'a> Run<'a> {
             reach: reach.unwrap_or(Reach { piece: task.chunk, ..Reach::default() }),
             datatype: call.datatype,
             sequence,
-            receipts: receipts.max((sequence + 1).saturating_sub(NOTES)),
+            receipts,
             in_place: staging.writes_back() && call.kind == Kind::AllReduce && has_two_hops,
             begun: false,
             offered: None,

@@ -7,6 +7,7 @@ use crate::collective::call::Call;
 use crate::collective::communicator::{Books, Communicator};
 use crate::collective::journal;
 use crate::collective::plan::Algorithm;
+use crate::collective::staging::NOTES;
 use crate::collective::task::Planning;
 use crate::device::plan::Role;
 use crate::world::Backoff;
@@ -164,10 +165,11 @@ impl Communicator {
             _ => &mut books.sequences[planning.tally(call)],
         };
         let sequence = std::mem::replace(next, *next + 1);
-        // A send's area was last used by the message before the last, unless that was a note.
+        // A send's area was last used by the message before the last, unless that was a note. Its card must be free too.
         let receipts = match books.areas.get_mut(call.root.index()) {
             Some(areas) if task.0.role == Role::Send => {
                 std::mem::replace(&mut areas[sequence as usize % 2], sequence + 1)
+                    .max((sequence + 1).saturating_sub(NOTES))
             }
             _ => sequence.saturating_sub(1),
         };
