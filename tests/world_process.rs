@@ -322,9 +322,9 @@ fn no_rank_is_connected_to_all() {
         return Process::start(&mut copy(&[])).succeeds();
     }
     let worlds = ranks::world(&Vec::from_iter(0..100), |world| world.team().agree(Ok(world.clone())).unwrap());
-    // Six of its own, and both ends of its link in the ring and of those to its parent in each of two trees: two, if both
-    // ends call at once.
-    assert!(eventually(|| count("/proc/self/fd") < 16 * worlds.len() + 16), "{}", count("/proc/self/fd"));
+    // Six of its own, and both ends of its link in the ring and of those to its parent in each of two trees. Some of
+    // these are one link, and some two, if both ends call at once.
+    assert!(eventually(|| count("/proc/self/fd") < 14 * worlds.len() + 16), "{}", count("/proc/self/fd"));
 }
 
 #[test]
